@@ -1,0 +1,72 @@
+"""Facts about the machine: its usable cores, its CPU and where things may be cached."""
+
+import atexit
+import contextlib
+import math
+import os
+import platform
+import shutil
+import tempfile
+from pathlib import Path
+
+from speculative.errors import Error
+
+# A decoder step is bound by memory bandwidth long before this many threads.
+_MOST_THREADS = 16
+
+
+def thread_count() -> int:
+    """SPECULATIVE_THREADS, else the cores that affinity and the container's quota allow."""
+    if chosen := os.environ.get("SPECULATIVE_THREADS"):
+        if not chosen.isdecimal() or int(chosen) < 1:
+            raise Error(f"SPECULATIVE_THREADS is {chosen!r}; set it to a whole number from 1 up.")
+        return int(chosen)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, int(min(cores or 1, cpu_quota(), _MOST_THREADS)))
+
+
+def cpu_quota(cgroup: Path = Path("/sys/fs/cgroup")) -> float:
+    """The container's limit in cores, under either version of cgroups."""
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((cgroup / f).read_text() for f in files).split())
+            if quota > 0:
+                return quota / period
+    return math.inf
+
+
+def _cpuinfo(field: str) -> str:
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        for line in lines:
+            name, _, value = line.partition(":")
+            if name.strip() == field:
+                return value.strip()
+    return ""
+
+
+def cpu_features() -> frozenset[str]:
+    return frozenset((_cpuinfo("flags") or _cpuinfo("Features")).split())
+
+
+def cpu_name() -> str:
+    name = _cpuinfo("model name") or platform.processor() or platform.machine()
+    family = _cpuinfo("cpu family")
+    return f"{name} (family {family}, model {_cpuinfo('model')})" if family else name
+
+
+def cache_folder(name: str) -> Path:
+    """Where `name` is cached. It may be missing or read-only: see `writable`."""
+    if chosen := os.environ.get("SPECULATIVE_CACHE"):
+        return Path(chosen) / name
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "speculative" / name
+
+
+def writable(folder: Path) -> Path:
+    """`folder` if files can be made in it, else a private one that lasts as long as the process."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        folder = Path(tempfile.mkdtemp(prefix="speculative-"))
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder

@@ -1,0 +1,139 @@
+// Attention over a cache whose keys and values are already panels. Only the filled part of the
+// cache is ever used, so the rest may be uninitialised or stale.
+#pragma once
+
+#include <limits>
+
+#include "pool.h"
+#include "tile.h"
+
+namespace speculative {
+
+struct Cache {
+  float* keys;    // [batch, heads, capacity / kPanel, head_size, kPanel]
+  float* values;  // [batch, heads, ceil(head_size / kPanel), capacity, kPanel]
+  int64_t batch, heads, capacity, head_size;
+
+  float* Keys(int64_t sequence_head, int64_t panel) const {
+    return keys + (sequence_head * capacity + panel * kPanel) * head_size;
+  }
+  float* Values(int64_t sequence_head, int64_t panel) const {
+    return values + (sequence_head * CeilDiv(head_size, kPanel) + panel) * capacity * kPanel;
+  }
+
+  // Writes count[b] rows of [batch, width, heads, head_size] from position[b] on.
+  void Write(const float* new_keys, const float* new_values, int64_t width, const int32_t* position,
+             const int32_t* count) const {
+    pool->Run(batch * heads, [&](int64_t item) {
+      const int64_t b = item / heads, head = item % heads;
+      for (int64_t i = 0; i < std::min<int64_t>(count[b], width); ++i) {
+        const int64_t slot = position[b] + i, from = ((b * width + i) * heads + head) * head_size;
+        if (slot < 0 || slot >= capacity) continue;
+        float* const key = Keys(item, slot / kPanel) + slot % kPanel;
+        for (int64_t d = 0; d < head_size; ++d) key[d * kPanel] = new_keys[from + d];
+        for (int64_t d = 0; d < head_size; d += kPanel) {
+          CopyColumns(new_values + from + d, head_size - d, Values(item, d / kPanel) + slot * kPanel);
+        }
+      }
+    });
+  }
+};
+
+struct Attention {
+  Cache cache;
+  const float* queries;  // [batch, width, heads, head_size], as is `out`.
+  float* out;
+  int64_t width;
+  const int32_t *position, *count, *length;  // [batch]: first query, queries in use, keys in use.
+  bool causal;
+  float scale;
+  const float* bias;  // [heads, 2 * reach + 1] by key minus query position, clipped; or null.
+  int64_t reach;
+
+  void Run() const {
+    const int64_t row_size = cache.heads * cache.head_size;
+    for (int64_t b = 0; b < cache.batch; ++b) {
+      std::fill_n(out + (b * width + Used(b)) * row_size, (width - Used(b)) * row_size, 0.0f);
+    }
+    pool->Run(cache.batch * cache.heads, [&](int64_t item) {
+      const Tiling tiling(Used(item / cache.heads));
+      for (int64_t tile = 0; tile < tiling.tiles; ++tile) {
+        Attend(item, tiling.First(tile), tiling.Size(tile));
+      }
+    });
+  }
+
+ private:
+  int64_t Used(int64_t b) const { return std::clamp<int64_t>(count[b], 0, width); }
+
+  int64_t Visible(int64_t b, int64_t query) const {
+    const int64_t keys = causal ? position[b] + query + 1 : length[b];
+    return std::clamp<int64_t>(keys, 0, cache.capacity);
+  }
+
+  void Attend(int64_t item, int64_t first, int rows) const {
+    static thread_local Scratch scratch;
+    const int64_t b = item / cache.heads, head = item % cache.heads, size = cache.head_size;
+    const int64_t keys = Visible(b, first + rows - 1);
+    const auto offset = [&](int row) { return ((b * width + first + row) * cache.heads + head) * size; };
+    float* const tile = scratch.Get(TileSize(size) + TileSize(keys));
+    float* const scores = tile + TileSize(size);
+    for (int row = 0; row < rows; ++row) CopyIntoTile(queries + offset(row), size, tile + row * kPanel);
+    for (int64_t panel = 0; panel * kPanel < keys; ++panel) {
+      Multiply(tile, rows, cache.Keys(item, panel), size, scores + panel * kChunk);
+    }
+    float totals[kTileRows];
+    for (int row = 0; row < rows; ++row) {
+      totals[row] = Exponentiate(scores + row * kPanel, keys, Visible(b, first + row), head,
+                                 position[b] + first + row);
+    }
+    for (int64_t d = 0; d < size; d += kPanel) {
+      alignas(64) float sums[kChunk];
+      Multiply(scores, rows, cache.Values(item, d / kPanel), keys, sums);
+      for (int row = 0; row < rows; ++row) {
+        float* const sum = sums + row * kPanel;
+        const float factor = totals[row] == 0 ? 0 : 1 / totals[row];
+        for (int at = 0; at < kPanel; at += kLanes) Store(sum + at, Load(sum + at) * factor);
+        CopyColumns(sum, size - d, out + offset(row) + d);
+      }
+    }
+  }
+
+  Floats Bias(int64_t head, int64_t distance) const {
+    const float* const centre = bias + head * (2 * reach + 1) + reach;
+    if (distance >= reach) return Splat(centre[reach]);
+    if (distance + kLanes <= -reach) return Splat(centre[-reach]);
+    if (distance >= -reach && distance + kLanes <= reach) return Load(centre + distance);
+    float lanes[kLanes];
+    for (int lane = 0; lane < kLanes; ++lane) {
+      lanes[lane] = centre[std::clamp(distance + lane, -reach, reach)];
+    }
+    return Load(lanes);
+  }
+
+  // Turns one query's scores into softmax's numerators, zero past `visible`; returns their sum.
+  float Exponentiate(float* scores, int64_t keys, int64_t visible, int64_t head, int64_t query) const {
+    const Floats masked = Splat(-std::numeric_limits<float>::infinity());
+    Ints lane_index;
+    for (int lane = 0; lane < kLanes; ++lane) lane_index[lane] = lane;
+    Floats peaks = Splat(std::numeric_limits<float>::lowest());
+    for (int64_t key = 0; key < keys; key += kLanes) {
+      Floats score = Load(scores + InTile(key)) * scale;
+      if (bias) score += Bias(head, key - query);
+      score = Select(lane_index < int32_t(visible - key), score, masked);
+      peaks = Select(score > peaks, score, peaks);
+      Store(scores + InTile(key), score);
+    }
+    float peak = peaks[0];
+    for (int lane = 1; lane < kLanes; ++lane) peak = std::max<float>(peak, peaks[lane]);
+    Floats totals = {};
+    for (int64_t key = 0; key < keys; key += kLanes) {
+      const Floats numerator = Exp(Load(scores + InTile(key)) - peak);
+      totals += numerator;
+      Store(scores + InTile(key), numerator);
+    }
+    return SumOfLanes(totals);
+  }
+};
+
+}  // namespace speculative

@@ -1,0 +1,97 @@
+// What Python sees: XLA custom calls, and plain functions for loading. Shapes are set by
+// native.py, where an empty buffer stands for an absent operand.
+#include "attention.h"
+#include "linear.h"
+#include "pack.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace speculative {
+namespace {
+
+namespace ffi = xla::ffi;
+using F32 = ffi::Buffer<ffi::F32>;
+using S32 = ffi::Buffer<ffi::S32>;
+using Out = ffi::ResultBuffer<ffi::F32>;
+
+const float* OrNull(const F32& buffer) {
+  return buffer.element_count() ? buffer.typed_data() : nullptr;
+}
+
+Storage StorageOf(int64_t item_size) {
+  return item_size == 4 ? Storage::kFloat32 : item_size == 2 ? Storage::kBfloat16 : Storage::kInt8;
+}
+
+Cache CacheOf(const F32& keys, const F32& values) {
+  const auto shape = keys.dimensions();
+  return {keys.typed_data(), values.typed_data(), shape[0], shape[1], shape[2] * kPanel, shape[3]};
+}
+
+// `weights` is panels, scales, panels, scales, ...
+ffi::Error CallLinear(F32 x, S32 count, F32 norm_scale, F32 norm_bias, F32 bias, F32 residual,
+                      ffi::RemainingArgs weights, ffi::RemainingRets outputs, float epsilon,
+                      int32_t activation) {
+  std::vector<Matrix> matrices;
+  for (size_t m = 0; 2 * m < weights.size(); ++m) {
+    const auto panels = weights.get<ffi::AnyBuffer>(2 * m).value();
+    const F32 out = *outputs.get<F32>(std::min(m, outputs.size() - 1)).value();
+    matrices.push_back({StorageOf(ffi::ByteWidth(panels.element_type())), panels.untyped_data(),
+                        OrNull(weights.get<F32>(2 * m + 1).value()), out.dimensions()[2],
+                        out.typed_data()});
+  }
+  const auto shape = x.dimensions();
+  Linear{x.typed_data(), count.typed_data(), shape[0], shape[1], shape[2],
+         OrNull(norm_scale), OrNull(norm_bias), epsilon, std::move(matrices),
+         OrNull(bias), Activation(activation), OrNull(residual)}.Run();
+  return ffi::Error::Success();
+}
+
+// The cache's buffers are aliased to the results.
+ffi::Error CallWrite(F32, F32, F32 new_keys, F32 new_values, S32 position, S32 count, Out keys,
+                     Out values) {
+  CacheOf(*keys, *values).Write(new_keys.typed_data(), new_values.typed_data(),
+                                new_keys.dimensions()[1], position.typed_data(), count.typed_data());
+  return ffi::Error::Success();
+}
+
+ffi::Error CallAttend(F32 queries, F32 keys, F32 values, S32 position, S32 count, S32 length,
+                      F32 bias, Out out, bool causal, float scale) {
+  Attention{CacheOf(keys, values), queries.typed_data(), out->typed_data(), queries.dimensions()[1],
+            position.typed_data(), count.typed_data(), length.typed_data(), causal, scale,
+            OrNull(bias), bias.dimensions().back() / 2}.Run();
+  return ffi::Error::Success();
+}
+
+// Leaves its results untouched, so that capacity costs nothing until it is used.
+ffi::Error CallAllocate(ffi::RemainingRets) { return ffi::Error::Success(); }
+
+}  // namespace
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(speculative_linear, CallLinear,
+    ffi::Ffi::Bind().Arg<F32>().Arg<S32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>()
+        .RemainingArgs().RemainingRets().Attr<float>("epsilon").Attr<int32_t>("activation"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(speculative_write, CallWrite,
+    ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<S32>().Arg<S32>()
+        .Ret<F32>().Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(speculative_attend, CallAttend,
+    ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<F32>()
+        .Ret<F32>().Attr<bool>("causal").Attr<float>("scale"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(speculative_allocate, CallAllocate, ffi::Ffi::Bind().RemainingRets());
+
+extern "C" {
+
+void speculative_start(int threads) { pool = new Pool(threads); }
+
+int speculative_panel_width() { return kPanel; }
+
+void speculative_pack(const float* data, int64_t depth, int64_t columns, int64_t depth_stride,
+                      int64_t column_stride, int64_t item_size, void* panels, float* scales) {
+  const Strided matrix{data, depth, columns, depth_stride, column_stride};
+  switch (StorageOf(item_size)) {
+    case Storage::kFloat32: return Pack(matrix, static_cast<float*>(panels), nullptr);
+    case Storage::kBfloat16: return Pack(matrix, static_cast<uint16_t*>(panels), nullptr);
+    case Storage::kInt8: return Pack(matrix, static_cast<int8_t*>(panels), scales);
+  }
+}
+
+}  // extern "C"
+}  // namespace speculative

@@ -1,0 +1,102 @@
+"""The CPU back end: calls into csrc/ through `jax.ffi`."""
+
+import ctypes
+import functools
+import typing
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from speculative import host
+from speculative.errors import Error, first_line
+from speculative.kernels import build
+from speculative.kernels.operands import Activation, Cache, Norm, Packed, Span
+
+_ABSENT = np.zeros(0, np.float32)
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    """Builds, loads and registers the kernels, once a process."""
+    path = build.library_path()
+    try:
+        loaded = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise Error(f"they could not be loaded ({first_line(error)}); delete {path}") from error
+    loaded.speculative_start(host.thread_count())
+    loaded.speculative_pack.argtypes = [
+        ctypes.c_void_p, *[ctypes.c_int64] * 5, ctypes.c_void_p, ctypes.c_void_p
+    ]  # fmt: skip
+    for operation in ("linear", "write", "attend", "allocate"):
+        name = f"speculative_{operation}"
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(loaded[name]), platform="cpu")
+    return loaded
+
+
+def panel_count(columns: int) -> tuple[int, int]:
+    """How many panels hold `columns`, and their width on this CPU."""
+    width = library().speculative_panel_width()
+    return -(-columns // width), width
+
+
+def _floats(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, np.float32)
+
+
+def _or_absent(operand: Array | None) -> Array | np.ndarray:
+    return _ABSENT if operand is None else operand
+
+
+def linear(
+    x: Array,
+    weights: Sequence[Packed],
+    count: Array,
+    norm: Norm | None,
+    bias: Array | None,
+    activation: Activation,
+    residual: Array | None,
+) -> Sequence[Array]:
+    with_output = weights[:1] if activation == "gated_gelu" else weights
+    outputs = [_floats(*x.shape[:2], weight.columns) for weight in with_output]
+    scale, epsilon, shift = norm or (None, 0.0, None)
+    return jax.ffi.ffi_call("speculative_linear", outputs)(
+        x,
+        count,
+        *map(_or_absent, (scale, shift, bias, residual)),
+        *(array for weight in weights for array in (weight.panels, weight.scales)),
+        epsilon=np.float32(epsilon),
+        activation=np.int32(typing.get_args(Activation).index(activation)),
+    )
+
+
+def empty_caches(layers: int, batch: int, capacity: int, heads: int, size: int) -> list[Cache]:
+    key_panels, width = panel_count(capacity)
+    keys = _floats(batch, heads, key_panels, size, width)
+    values = _floats(batch, heads, panel_count(size)[0], key_panels * width, width)
+    # One call for all layers: XLA would merge equal calls and then copy the result.
+    buffers = jax.ffi.ffi_call("speculative_allocate", [keys, values] * layers)()
+    return [Cache(k, v, native=True) for k, v in zip(buffers[::2], buffers[1::2], strict=True)]
+
+
+def write(cache: Cache, keys: Array, values: Array, span: Span) -> Cache:
+    shapes = [_floats(*cache.keys.shape), _floats(*cache.values.shape)]
+    call = jax.ffi.ffi_call("speculative_write", shapes, input_output_aliases={0: 0, 1: 1})
+    keys, values = call(cache.keys, cache.values, keys, values, *span)
+    return Cache(keys, values, native=True)
+
+
+def attend(
+    queries: Array, cache: Cache, span: Span, length: Array | None, bias: Array | None, scale: float
+) -> Array:
+    return jax.ffi.ffi_call("speculative_attend", _floats(*queries.shape))(
+        queries,
+        cache.keys,
+        cache.values,
+        *span,
+        span.count if length is None else length,
+        _or_absent(bias),
+        causal=np.bool_(length is None),
+        scale=np.float32(scale),
+    )

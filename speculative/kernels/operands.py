@@ -1,0 +1,44 @@
+"""What the kernels' two back ends take in common."""
+
+from typing import Literal, NamedTuple
+
+from flax import struct
+from jaxtyping import Array, Float, Int
+
+# `gated_gelu` takes two matrices and gives one output: gelu(x @ first) * (x @ second).
+Activation = Literal["none", "relu", "gelu", "gated_gelu"]
+
+
+class Norm(NamedTuple):
+    """An RMS norm, or with a bias a layer norm."""
+
+    scale: Float[Array, " depth"]
+    epsilon: float
+    bias: Float[Array, " depth"] | None = None
+
+
+class Span(NamedTuple):
+    """Where a block of tokens lies in each row.
+
+    Only the first `count` tokens of a row matter. The native kernels skip the others, which
+    makes padding, finished rows and short drafts free.
+    """
+
+    position: Int[Array, " batch"]
+    count: Int[Array, " batch"]
+
+
+class Cache(struct.PyTreeNode):
+    """One layer's keys and values, in its back end's layout. Padding with zeros enlarges it."""
+
+    keys: Array
+    values: Array
+    native: bool = struct.field(pytree_node=False)
+
+
+class Packed(struct.PyTreeNode):
+    """A matrix as the native kernel streams it: float32, bfloat16's bits, or scaled int8."""
+
+    panels: Array  # [columns / panel width, depth, panel width]
+    scales: Float[Array, " columns"]  # Empty unless int8.
+    columns: int = struct.field(pytree_node=False)

@@ -1,0 +1,86 @@
+"""The back end for every device, in plain JAX. Norms, softmax and all sums are float32."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from speculative.kernels.operands import Activation, Cache, Norm, Span
+
+
+def _product(subscripts: str, left: Array, right: Array) -> Array:
+    # Accelerators round float32 operands unless told not to.
+    precision = "highest" if right.dtype == jnp.float32 else None
+    left = left.astype(right.dtype)
+    return jnp.einsum(
+        subscripts, left, right, precision=precision, preferred_element_type=jnp.float32
+    )
+
+
+def _normalise(x: Array, norm: Norm) -> Array:
+    if norm.bias is not None:
+        x = x - x.mean(-1, keepdims=True)
+    x = x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + norm.epsilon) * norm.scale
+    return x if norm.bias is None else x + norm.bias
+
+
+def linear(
+    x: Array,
+    weights: Sequence[Array],
+    norm: Norm | None,
+    bias: Array | None,
+    activation: Activation,
+    residual: Array | None,
+) -> Sequence[Array]:
+    if norm is not None:
+        x = _normalise(x, norm)
+    # XLA's fast CPU products are the two-dimensional ones.
+    rows = x.reshape(-1, x.shape[-1])
+    y, *others = (_product("ri,io->ro", rows, w).reshape(*x.shape[:2], -1) for w in weights)
+    if bias is not None:
+        y = y + bias
+    if activation != "none":
+        y = jax.nn.relu(y) if activation == "relu" else jax.nn.gelu(y)
+    if activation == "gated_gelu":
+        y = y * others.pop()
+    return [y if residual is None else y + residual, *others]
+
+
+def empty_caches(
+    layers: int, batch: int, capacity: int, heads: int, size: int, dtype: DTypeLike
+) -> list[Cache]:
+    shape = (batch, heads, capacity, size)
+    return [
+        Cache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), native=False) for _ in range(layers)
+    ]
+
+
+def write(cache: Cache, keys: Array, values: Array, span: Span) -> Cache:
+    offsets = jnp.arange(keys.shape[1])
+    # Tokens that are not in use go past the end, where a scatter drops them. A
+    # dynamic_update_slice would clamp its index instead, and overwrite good entries.
+    slots = span.position[:, None] + offsets
+    slots = jnp.where(offsets < span.count[:, None], slots, cache.keys.shape[2] + offsets)
+
+    def into_head(old: Array, new: Array, slots: Array) -> Array:
+        return old.at[slots].set(new.astype(old.dtype), mode="drop", unique_indices=True)
+
+    into_cache = jax.vmap(jax.vmap(into_head, in_axes=(0, 1, None)))
+    keys, values = into_cache(cache.keys, keys, slots), into_cache(cache.values, values, slots)
+    return Cache(keys, values, native=False)
+
+
+def attend(
+    queries: Array, cache: Cache, span: Span, length: Array | None, bias: Array | None, scale: float
+) -> Array:
+    slots = jnp.arange(cache.keys.shape[2])
+    distance = slots - (span.position[:, None] + jnp.arange(queries.shape[1]))[..., None]
+    scores = _product("bqhd,bhkd->bhqk", queries, cache.keys) * scale
+    if bias is not None:
+        reach = bias.shape[1] // 2
+        scores += bias[:, jnp.clip(distance, -reach, reach) + reach].swapaxes(0, 1)
+    visible = distance <= 0 if length is None else slots < length[:, None, None]
+    weights = jax.nn.softmax(jnp.where(visible[:, None], scores, jnp.finfo(jnp.float32).min))
+    return _product("bhqk,bhkd->bqhd", weights, cache.values)
