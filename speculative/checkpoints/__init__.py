@@ -1,0 +1,1 @@
+"""Finds, checks and reads stored models and their tokenizers."""

@@ -1,0 +1,118 @@
+"""Reads a Hugging Face checkpoint without torch or transformers."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+import ml_dtypes  # noqa: F401  Teaches NumPy, and so safetensors, the name bfloat16.
+import numpy as np
+import safetensors
+
+from speculative.checkpoints import translation
+from speculative.checkpoints.hub import ModelFiles, damaged, read_json
+from speculative.checkpoints.tokenizer import Tokenizer, read_tokenizer
+from speculative.errors import Error
+from speculative.models.network import Config, parameter_shapes
+from speculative.models.t5 import T5Config
+
+# Each gives one parameter as float32, when it is called.
+Readers = dict[str, Callable[[], np.ndarray]]
+
+_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Tensor:
+    file: Path
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+    def read(self, transposed: bool = False) -> np.ndarray:
+        # Opened anew for each tensor, so that the mapped file never counts towards our memory.
+        with safetensors.safe_open(self.file, "numpy") as file:
+            array = file.get_tensor(self.name).astype(np.float32, copy=False)
+        return array.T if transposed else array
+
+
+class Checkpoint:
+    """Opening one fetches only small files, so that a wrong pair is refused before the weights."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._files = ModelFiles(name)
+        path = self._files.find("config.json")
+        if path is None:
+            raise Error(f"{name} has no config.json; give a Hugging Face model's name or folder.")
+        self._stored = read_json(path)
+        try:
+            self.config = translation.to_config(self._stored)
+        except (KeyError, TypeError, ValueError) as error:
+            cause = f"its config.json lacks {error}" if isinstance(error, KeyError) else error
+            raise Error(f"Cannot run {name}: {cause}; use a T5, Flan-T5 or GPT-2 model.") from error
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        sentencepiece = () if self.config.decoder_only else ("spiece.model",)
+        path = self._files.find(*sentencepiece, "tokenizer.json")
+        return None if path is None else read_tokenizer(path)
+
+    def open_weights(self) -> tuple[Config, Readers]:
+        """Downloads and checks the weights. The config is final only once they have been seen."""
+        tensors = self._tensors()
+        tied = self._stored.get("tie_word_embeddings", True)
+        readers: Readers = {}
+        for name, shape in parameter_shapes(self.config).items():
+            names, transposed = translation.source_of(name, self.config, tied)
+            tensor = next((tensors[stored] for stored in names if stored in tensors), None)
+            if tensor is None:
+                raise Error(f"{self.name} lacks the tensor {names[0]}; download or save it again.")
+            wanted = shape[::-1] if transposed else shape
+            if tensor.shape != wanted or tensor.dtype not in _FLOAT_TYPES:
+                raise Error(
+                    f"{tensor.name} in {tensor.file} is {tensor.dtype} {tensor.shape}, but "
+                    f"config.json calls for floats of shape {wanted}; use files of one model."
+                )
+            readers[name] = functools.partial(tensor.read, transposed)
+
+        config = self.config
+        # Some configs claim a tie although the file has a separate, unscaled output matrix.
+        in_doubt = "lm_head.weight" in tensors and "scale_decoder_outputs" not in self._stored
+        if isinstance(config, T5Config) and config.scale_output and in_doubt:
+            output = readers["decoder/logits_dense/kernel"]()
+            is_tied = np.array_equal(output.T, readers["token_embedder/embedding"]())
+            config = dataclasses.replace(config, scale_output=is_tied)
+        return config, readers
+
+    def _tensors(self) -> dict[str, _Tensor]:
+        tensors = {}
+        for path in self.locate_weights():
+            try:
+                with safetensors.safe_open(path, "numpy") as file:
+                    for name in file.keys():  # noqa: SIM118  It is not iterable.
+                        view = file.get_slice(name)
+                        tensors[name] = _Tensor(path, name, (*view.get_shape(),), view.get_dtype())
+            except (OSError, safetensors.SafetensorError) as error:
+                raise damaged(path, error) from error
+        return tensors
+
+    def locate_weights(self) -> list[Path]:
+        """The safetensors files, downloaded if need be."""
+        path = self._files.find("model.safetensors", "model.safetensors.index.json")
+        if path is None:
+            raise Error(
+                f"{self.name} has no weights in model.safetensors; save it with transformers' "
+                "save_pretrained, or name another model."
+            )
+        if path.suffix != ".json":
+            return [path]
+        weight_map = read_json(path).get("weight_map")
+        if not isinstance(weight_map, dict):
+            raise damaged(path, ValueError("it has no weight_map"))
+        shards = []
+        for filename in sorted(set(map(str, weight_map.values()))):
+            if Path(filename).name != filename or not (shard := self._files.find(filename)):
+                raise Error(f"{self.name} lacks the shard {filename}; download or copy it again.")
+            shards.append(shard)
+        return shards

@@ -1,0 +1,82 @@
+"""Standardised sampling (§2.2): every setting turns logits into a plain distribution."""
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from speculative.decoding.protocols import Draw
+
+
+def argmax(scores: Float[Array, "... vocab"]) -> Int[Array, "..."]:
+    """The first of the highest scores. Two vectorised passes are 5× `jnp.argmax` on XLA:CPU."""
+    last = scores.shape[-1] - 1
+    ids = jnp.arange(last + 1, dtype=jnp.float32)
+    return jnp.where(scores == scores.max(-1, keepdims=True), ids, last).min(-1).astype(jnp.int32)
+
+
+def gumbel(keys: PRNGKeyArray, size: int) -> Float[Array, "... size"]:
+    """A vector for each key. argmax(log p + this) is a sample of p."""
+    noise = jax.vmap(lambda key: jax.random.gumbel(key, (size,), jnp.float32))(keys.reshape(-1))
+    return noise.reshape(*keys.shape, size)
+
+
+def _keep_top(scores: Array, weights: Array | float, mass: Array) -> Array:
+    """Masks all but the fewest top scores whose weights reach `mass`. Ties stay together.
+
+    Scores are at most 0, so the bits of their magnitudes sort as integers, and the cut is found
+    one bit at a time with no sort.
+    """
+    depth = jax.lax.bitcast_convert_type(jnp.abs(scores), jnp.int32)
+
+    def settle_bit(i: Array, cut: Array) -> Array:
+        deeper = cut | (1 << (30 - i))
+        above = jnp.where(depth < deeper, weights, 0).sum(-1, keepdims=True)
+        return jnp.where(above < mass, deeper, cut)
+
+    cut = jax.lax.fori_loop(0, 31, settle_bit, jnp.zeros_like(depth[..., :1]))
+    return jnp.where(depth <= cut, scores, -jnp.inf)
+
+
+class Sampling(struct.PyTreeNode):
+    """Traced settings. None is off; with no temperature, decoding is greedy."""
+
+    temperature: Array | None = None
+    top_k: Array | None = None
+    top_p: Array | None = None
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature is None
+
+    def scores(self, logits: Float[Array, "... vocab"]) -> Float[Array, "... vocab"]:
+        """Log-probabilities up to a constant, after temperature, then top-k, then top-p."""
+        if self.temperature is None:
+            return logits
+        # Subtracting first keeps a tiny temperature from overflowing.
+        scores = (logits - logits.max(-1, keepdims=True)) / jnp.clip(self.temperature, 1e-30, 1e30)
+        if self.top_k is not None:
+            scores = _keep_top(scores, 1.0, self.top_k)
+        if self.top_p is not None:
+            scores = _keep_top(scores, jax.nn.softmax(scores), self.top_p)
+        return scores
+
+    def distribution(self, logits: Float[Array, "... vocab"]) -> Float[Array, "... vocab"]:
+        if self.greedy:
+            return jax.nn.one_hot(argmax(logits), logits.shape[-1], dtype=jnp.float32)
+        return jax.nn.softmax(self.scores(logits))
+
+    def draw(self, logits: Float[Array, "... vocab"], keys: PRNGKeyArray) -> Draw:
+        scores = self.scores(logits)
+        if not self.greedy:
+            scores += gumbel(keys, logits.shape[-1])
+        # The winner's lead, noise included, says how likely another model is to agree.
+        confidence = 1 / jnp.exp(scores - scores.max(-1, keepdims=True)).sum(-1)
+        return Draw(argmax(scores), self.distribution(logits), confidence)
+
+
+def fit_vocabulary(logits: Float[Array, "batch any"], size: int) -> Float[Array, "batch size"]:
+    """A draft's logits over the target's ids, which may be padded to another length."""
+    missing = max(0, size - logits.shape[-1])
+    logits = logits[:, :size].astype(jnp.float32)
+    return jnp.pad(logits, ((0, 0), (0, missing)), constant_values=-jnp.inf)

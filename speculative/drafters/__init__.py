@@ -1,0 +1,1 @@
+"""Ways to guess the next tokens. Each meets `decoding.protocols.Drafter`."""

@@ -1,0 +1,53 @@
+"""Unigram and bigram drafters, over counts from `ngram_table`."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Float, Int
+
+from speculative.decoding.protocols import Context, Inputs, Proposal
+from speculative.drafters.ngram_table import NgramTable
+from speculative.drafters.stepwise import draft_stepwise
+
+
+class NgramDrafter(struct.PyTreeNode):
+    """Follows the bigram counts of the last token, and the unigram counts where it has none."""
+
+    unigram_logits: Float[Array, " vocab"]
+    starts: Int[Array, " vocab+1"]  # Token t's pairs are starts[t] to starts[t + 1].
+    successors: Int[Array, " pairs"]
+    pair_logits: Float[Array, " pairs"]
+    most_successors: int = struct.field(pytree_node=False)
+
+    @classmethod
+    def from_table(cls, table: NgramTable) -> Self:
+        starts = np.searchsorted(table.pairs[:, 0], np.arange(len(table.unigrams) + 1))
+        return cls(
+            jnp.log(jnp.asarray(table.unigrams, jnp.float32)),
+            jnp.asarray(starts, jnp.int32),
+            jnp.asarray(table.pairs[:, 1], jnp.int32),
+            jnp.log(jnp.asarray(table.pair_counts, jnp.float32)),
+            most_successors=int(np.diff(starts).max()),
+        )
+
+    def logits(self, previous: Int[Array, ""]) -> Float[Array, " vocab"]:
+        if not self.most_successors:
+            return self.unigram_logits
+        size = len(self.unigram_logits)
+        first, end = self.starts[jnp.minimum(previous + jnp.arange(2), size)]
+        pairs = first + jnp.arange(self.most_successors)
+        successors = jnp.where(pairs < end, self.successors[pairs], size)
+        logits = jnp.full(size, -jnp.inf).at[successors].set(self.pair_logits[pairs], mode="drop")
+        return jnp.where(first < end, logits, self.unigram_logits)
+
+    def init(self, inputs: Inputs, capacity: int) -> None:
+        return None
+
+    def propose(self, state: None, context: Context) -> tuple[Proposal, None]:
+        def predict(state: None, i: Array, previous: Array, active: Array) -> tuple[Array, None]:
+            return jax.vmap(self.logits)(previous), state
+
+        return draft_stepwise(context, predict, state)

@@ -1,0 +1,1 @@
+"""T5 and GPT-2 in Flax Linen, built from the operations in `kernels`."""

@@ -1,0 +1,1 @@
+"""Drives the compiled loop from the host: shapes, programs and their costs."""

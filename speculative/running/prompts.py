@@ -1,0 +1,56 @@
+"""Turns a user's inputs into the token ids that a model reads."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from speculative.checkpoints.tokenizer import Tokenizer
+from speculative.errors import Error, logger
+from speculative.models.network import Config
+from speculative.options import is_whole
+from speculative.running.batching import Prompt
+
+
+def make_prompt(
+    index: int, given: Any, config: Config, tokenizer: Tokenizer | None, max_input_tokens: int
+) -> Prompt:
+    """Text gets T5's EOS; ids are used as given. Messages count inputs from 1."""
+    label = f"Input {index + 1}"
+    is_text = isinstance(given, str)
+    if is_text:
+        tokens = _encode(given, tokenizer, label) + ([] if config.decoder_only else [config.eos])
+    elif isinstance(given, Iterable) and not isinstance(given, bytes | dict):
+        tokens = given.tolist() if hasattr(given, "tolist") else list(given)
+    else:
+        raise Error(f"{label} is {given!r}; give a list of strings, or of lists of token ids.")
+    for token in tokens:
+        if not is_whole(token, 0, config.vocab_size - 1):
+            raise Error(
+                f"{label} has the token id {token!r}, which is outside the vocabulary; use whole "
+                f"numbers from 0 to {config.vocab_size - 1}."
+            )
+    if not tokens:
+        tokens = [config.start if config.decoder_only else config.eos]
+
+    most = min(max_input_tokens, config.max_positions - 1)
+    if len(tokens) <= most:
+        return Prompt(index, tokens, truncated=False)
+    if config.decoder_only:  # The output continues the prompt's end.
+        part, kept = "last", tokens[-most:]
+    else:  # T5 cuts first and adds EOS after.
+        part, kept = "first", tokens[: most - 1] + [config.eos if is_text else tokens[most - 1]]
+    reason = "max_input_tokens" if most == max_input_tokens else "the model's positions"
+    logger.warning("%s has %d tokens; using the %s %d (%s).", label, len(tokens), part, most, reason)
+    return Prompt(index, kept, truncated=True)
+
+
+def _encode(text: str, tokenizer: Tokenizer | None, label: str) -> list[int]:
+    if tokenizer is None:
+        raise Error("The target has no tokenizer; name one with vocabulary, or give token ids.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise Error(f"{label} is not valid Unicode; give it as UTF-8.") from error
+    tokens = tokenizer.encode(text)
+    if tokenizer.unknown in tokens:
+        logger.warning("%s has characters that the model's vocabulary cannot represent.", label)
+    return tokens
