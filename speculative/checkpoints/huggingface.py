@@ -5,35 +5,18 @@ import functools
 from collections.abc import Callable
 from pathlib import Path
 
-import ml_dtypes  # noqa: F401  Teaches NumPy, and so safetensors, the name bfloat16.
 import numpy as np
-import safetensors
 
 from speculative.checkpoints import translation
 from speculative.checkpoints.hub import ModelFiles, damaged, read_json
+from speculative.checkpoints.tensor_file import FLOAT_TYPES, list_tensors
 from speculative.checkpoints.tokenizer import Tokenizer, read_tokenizer
 from speculative.errors import Error
 from speculative.models.network import Config, parameter_shapes
 from speculative.models.t5 import T5Config
 
-# Each gives one parameter as float32, when it is called.
+# Each gives one parameter as float32, when it is called. The array may be mapped from the file.
 Readers = dict[str, Callable[[], np.ndarray]]
-
-_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
-
-
-@dataclasses.dataclass(frozen=True)
-class _Tensor:
-    file: Path
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
-
-    def read(self, transposed: bool = False) -> np.ndarray:
-        # Opened anew for each tensor, so that the mapped file never counts towards our memory.
-        with safetensors.safe_open(self.file, "numpy") as file:
-            array = file.get_tensor(self.name).astype(np.float32, copy=False)
-        return array.T if transposed else array
 
 
 class Checkpoint:
@@ -60,7 +43,7 @@ class Checkpoint:
 
     def open_weights(self) -> tuple[Config, Readers]:
         """Downloads and checks the weights. The config is final only once they have been seen."""
-        tensors = self._tensors()
+        tensors = {t.name: t for path in self.locate_weights() for t in list_tensors(path)}
         tied = self._stored.get("tie_word_embeddings", True)
         readers: Readers = {}
         for name, shape in parameter_shapes(self.config).items():
@@ -69,7 +52,7 @@ class Checkpoint:
             if tensor is None:
                 raise Error(f"{self.name} lacks the tensor {names[0]}; download or save it again.")
             wanted = shape[::-1] if transposed else shape
-            if tensor.shape != wanted or tensor.dtype not in _FLOAT_TYPES:
+            if tensor.shape != wanted or tensor.dtype not in FLOAT_TYPES:
                 raise Error(
                     f"{tensor.name} in {tensor.file} is {tensor.dtype} {tensor.shape}, but "
                     f"config.json calls for floats of shape {wanted}; use files of one model."
@@ -84,18 +67,6 @@ class Checkpoint:
             is_tied = np.array_equal(output.T, readers["token_embedder/embedding"]())
             config = dataclasses.replace(config, scale_output=is_tied)
         return config, readers
-
-    def _tensors(self) -> dict[str, _Tensor]:
-        tensors = {}
-        for path in self.locate_weights():
-            try:
-                with safetensors.safe_open(path, "numpy") as file:
-                    for name in file.keys():  # noqa: SIM118  It is not iterable.
-                        view = file.get_slice(name)
-                        tensors[name] = _Tensor(path, name, (*view.get_shape(),), view.get_dtype())
-            except (OSError, safetensors.SafetensorError) as error:
-                raise damaged(path, error) from error
-        return tensors
 
     def locate_weights(self) -> list[Path]:
         """The safetensors files, downloaded if need be."""

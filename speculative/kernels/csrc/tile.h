@@ -16,7 +16,7 @@
 namespace speculative {
 
 constexpr int kChunk = kTileRows * kPanel;
-constexpr int kPrefetchBytes = 4096;
+constexpr int kPrefetchBytes = 6144;
 
 inline int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -82,7 +82,7 @@ void MultiplyRows(const float* tile, const Weight* panel, int64_t depth, int64_t
     const float* const end = tile + std::min<int64_t>(depth, kPanel);
     for (const float* x = tile; x < end; ++x, panel += kPanel) {
       for (size_t line = 0; line < kPanel * sizeof(Weight); line += 64) {
-        __builtin_prefetch(reinterpret_cast<const char*>(panel) + ahead + line, 0, 2);
+        __builtin_prefetch(reinterpret_cast<const char*>(panel) + ahead + line);
       }
       Floats weights[kVectors];
       Widen(panel, weights);
