@@ -44,4 +44,5 @@ def _place(name: str, array: np.ndarray, pack: Packer | None, dtype: np.dtype) -
         if name.endswith("/kernel"):
             return pack(array)
         array = array.astype(np.float32, copy=False)
-    return jax.block_until_ready(jnp.array(array))  # A copy, which outlives the file.
+    # A copy, so that the model outlives its file.
+    return jax.block_until_ready(jax.device_put(array, may_alias=False))

@@ -10,12 +10,19 @@ from jaxtyping import Array
 from speculative.kernels.operands import Activation, Cache, Norm, Span
 
 
-def _product(subscripts: str, left: Array, right: Array) -> Array:
-    # Accelerators round float32 operands unless told not to.
-    precision = "highest" if right.dtype == jnp.float32 else None
-    left = left.astype(right.dtype)
-    return jnp.einsum(
-        subscripts, left, right, precision=precision, preferred_element_type=jnp.float32
+def _product(left: Array, stored: Array, axis: int) -> Array:
+    """Sums the last axis of `left` against `axis` of `stored`; all but two axes are batch axes.
+
+    Unlike einsum, this never makes XLA:CPU transpose the weights or the cache.
+    """
+    batch = tuple(range(stored.ndim - 2))
+    return jax.lax.dot_general(
+        left.astype(stored.dtype),
+        stored,
+        (((left.ndim - 1,), (axis,)), (batch, batch)),
+        # Accelerators round float32 operands unless told not to.
+        precision="highest" if stored.dtype == jnp.float32 else None,
+        preferred_element_type=jnp.float32,
     )
 
 
@@ -38,7 +45,7 @@ def linear(
         x = _normalise(x, norm)
     # XLA's fast CPU products are the two-dimensional ones.
     rows = x.reshape(-1, x.shape[-1])
-    y, *others = (_product("ri,io->ro", rows, w).reshape(*x.shape[:2], -1) for w in weights)
+    y, *others = (_product(rows, w, 0).reshape(*x.shape[:2], -1) for w in weights)
     if bias is not None:
         y = y + bias
     if activation != "none":
@@ -58,6 +65,9 @@ def empty_caches(
 
 
 def write(cache: Cache, keys: Array, values: Array, span: Span) -> Cache:
+    if keys.shape[1] == 1:
+        # XLA:CPU rewrites a scatter of one token into a form that copies the whole cache.
+        keys, values = (jnp.repeat(new, 2, axis=1) for new in (keys, values))
     offsets = jnp.arange(keys.shape[1])
     # Tokens that are not in use go past the end, where a scatter drops them. A
     # dynamic_update_slice would clamp its index instead, and overwrite good entries.
@@ -77,10 +87,10 @@ def attend(
 ) -> Array:
     slots = jnp.arange(cache.keys.shape[2])
     distance = slots - (span.position[:, None] + jnp.arange(queries.shape[1]))[..., None]
-    scores = _product("bqhd,bhkd->bhqk", queries, cache.keys) * scale
+    scores = _product(queries.swapaxes(1, 2), cache.keys, 3) * scale
     if bias is not None:
         reach = bias.shape[1] // 2
         scores += bias[:, jnp.clip(distance, -reach, reach) + reach].swapaxes(0, 1)
     visible = distance <= 0 if length is None else slots < length[:, None, None]
     weights = jax.nn.softmax(jnp.where(visible[:, None], scores, jnp.finfo(jnp.float32).min))
-    return _product("bhqk,bhkd->bqhd", weights, cache.values)
+    return _product(weights, cache.values, 2).swapaxes(1, 2)

@@ -1,0 +1,1 @@
+"""Parts of the benchmark and of the exactness check."""

@@ -1,0 +1,60 @@
+"""Compares greedy tokens across γ, batch sizes and kernels with plain decoding at batch 1.
+
+A difference is printed with the gap between the target's two best logits where it began.
+"""
+
+import argparse
+import itertools
+import sys
+
+import jax.numpy as jnp
+import numpy as np
+from bench import samples
+
+import speculative
+from speculative.options import Options
+from speculative.running.batching import batches, to_inputs
+
+
+def margin(generator: speculative.Generator, text: str, shared: list[int]) -> float:
+    """How far apart the two best logits are after the output `shared`."""
+    target = generator._target
+    (batch,) = batches(list(generator._prompts([text], Options())), 1, target)
+    inputs = to_inputs(batch, target)
+    state = target.prefill(inputs, inputs.prefix.shape[1] + len(shared))
+    position = inputs.prefix_length - 1
+    block = jnp.array([[inputs.prefix[0, position[0]], *shared]])
+    logits, _ = target.score(state, block, position, jnp.array([block.size]), last_only=True)
+    second, best = np.sort(logits[0, 0])[-2:]
+    return float(best - second)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    samples.add_arguments(parser, sentences=100, articles=10)
+    parser.add_argument("--draft", default="google-t5/t5-small")
+    parser.add_argument("--kernels", nargs="+", default=["native", "xla"])
+    arguments = parser.parse_args()
+    tasks = samples.by_task(arguments)
+
+    references: dict[str, list[list[int]]] = {}
+    differences = 0
+    for kernels in arguments.kernels:
+        generator = speculative.load(arguments.target, arguments.draft, kernels=kernels)
+        for (task, texts), batch_size, gamma in itertools.product(tasks.items(), (1, 8), (0, 1, 4, 7)):
+            outputs = [r.tokens for r in generator.generate(texts, gamma=gamma, batch_size=batch_size)]
+            reference = references.setdefault(task, outputs)
+            differing = [i for i, tokens in enumerate(outputs) if tokens != reference[i]]
+            equal = len(texts) - len(differing)
+            print(f"{kernels} {task} batch {batch_size} γ {gamma}: {equal} of {len(texts)} equal")
+            for i in differing:
+                at = next(t for t, token in enumerate(outputs[i]) if token != reference[i][t])
+                gap = margin(generator, texts[i], outputs[i][:at])
+                print(f"  input {i + 1} differs at token {at + 1}, where the margin is {gap:.2e}")
+            differences += len(differing)
+        del generator
+    return 1 if differences else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
