@@ -30,7 +30,9 @@ _SORTED_AT_ONCE = 256  # Inputs, or four batches if that is more.
 class Generator:
     """A loaded target and drafter. Make one with `speculative.load`."""
 
-    def __init__(self, target: Network, drafter: Drafter | None, tokenizer: Tokenizer | None):
+    def __init__(
+        self, target: Network, drafter: Drafter | None, tokenizer: Tokenizer | None
+    ) -> None:
         self._target, self._drafter, self._tokenizer = target, drafter, tokenizer
         self._costs = None if drafter is None else estimate_costs(target, drafter)
         self._programs = Programs()
@@ -74,8 +76,7 @@ class Generator:
             done: dict[int, Result] = {}
             for batch in batches(window, options.batch_size, self._target):
                 job = self._job(batch, options)
-                for _ in job.run():
-                    pass
+                job.finish()
                 for place, prompt in enumerate(batch.prompts):
                     done[prompt.index] = self._result(prompt, job, place, options)
                 advance(len(batch.prompts))
@@ -159,7 +160,9 @@ def _blocks(row: Row) -> Iterator[Block]:
         if origin == state.DRAFT:
             accepted.append(token)
         else:
-            yield Block(accepted, None if origin == state.TARGET else origin - state.REPLACED, token)
+            yield Block(
+                accepted, None if origin == state.TARGET else origin - state.REPLACED, token
+            )
             accepted = []
     if accepted:
         yield Block(accepted, None, None)

@@ -1,7 +1,7 @@
 """`speculative.load`: from names to a generator, with the cheap checks first."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -46,13 +46,26 @@ def load(
         dtype: The target's precision: "float32" (default on a CPU) or "bfloat16" (elsewhere).
         vocabulary: A SentencePiece model or tokenizer.json, in place of the target's own.
     """
+    return next(load_each(target, [draft], kernels=kernels, dtype=dtype, vocabulary=vocabulary))
+
+
+def load_each(
+    target: Name,
+    drafts: Sequence[Name | Drafter | None],
+    *,
+    kernels: str = "auto",
+    dtype: str | None = None,
+    vocabulary: Name | None = None,
+) -> Iterator[Generator]:
+    """A generator for each draft, all sharing one copy of the target."""
     options.require_choice("kernels", kernels, options.KERNELS)
     if dtype is not None:
         options.require_choice("dtype", dtype, options.DTYPES)
     checkpoint, tokenizer = open_target(target, vocabulary)
-    make_drafter = open_draft(draft, checkpoint, tokenizer)
+    makers = [open_draft(draft, checkpoint, tokenizer) for draft in drafts]
     network = load_network(checkpoint, choose_backend(kernels, dtype, jax.default_backend()))
-    return Generator(network, make_drafter(network), tokenizer)
+    for make_drafter in makers:
+        yield Generator(network, make_drafter(network), tokenizer)
 
 
 def open_target(target: Name, vocabulary: Name | None) -> tuple[Checkpoint, Tokenizer | None]:

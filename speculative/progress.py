@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator
 
 from rich.console import Console
@@ -10,32 +11,34 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 @functools.cache
 def _display() -> Progress:
-    console = Console(stderr=True)
     return Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(),
         TaskProgressColumn(),
         TimeElapsedColumn(),
-        console=console,
+        console=Console(stderr=True),
         transient=True,
         refresh_per_second=4,
         redirect_stdout=False,
-        disable=not console.is_terminal or console.is_jupyter,
     )
 
 
 @contextlib.contextmanager
-def bar(description: str, total: int | None = None) -> Iterator[Callable[..., None]]:
+def bar(
+    description: str, total: int | None = None, shown: bool = True
+) -> Iterator[Callable[..., None]]:
     """Shows a bar, and gives the function that advances it. Without a total it only pulses."""
     display = _display()
+    if not shown or not sys.stderr.isatty():
+        yield lambda count=1: None
+        return
     task = display.add_task(description, total=total)
-    if not display.disable:
-        display.start()
+    display.start()
     try:
         yield functools.partial(display.advance, task)
     finally:
         display.remove_task(task)
-        if not display.tasks and not display.disable:
+        if not display.tasks:
             display.stop()
 
 

@@ -34,7 +34,7 @@ def expected_tokens(alpha: ArrayLike, gamma: ArrayLike) -> Numbers:
 
 def speedup(alpha: ArrayLike, gamma: ArrayLike, c: ArrayLike = 0, v: ArrayLike = 1) -> Numbers:
     """Tokens per block over γc + v. Scoring γ + 1 tokens costs v steps; the paper takes v = 1."""
-    return expected_tokens(alpha, gamma) / (np.multiply(gamma, c) + v)
+    return expected_tokens(alpha, gamma) / (np.multiply(gamma, c) + np.asarray(v, float))
 
 
 def operations(alpha: ArrayLike, gamma: ArrayLike, c_hat: ArrayLike = 0) -> Numbers:

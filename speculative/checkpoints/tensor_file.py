@@ -10,7 +10,12 @@ import safetensors
 
 from speculative.checkpoints.hub import damaged
 
-FLOAT_TYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
+FLOAT_TYPES: dict[str, type] = {
+    "F64": np.float64,
+    "F32": np.float32,
+    "F16": np.float16,
+    "BF16": jnp.bfloat16,
+}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,11 +4,14 @@ import abc
 import functools
 import hashlib
 import itertools
+import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from speculative.checkpoints.hub import damaged
+from speculative.checkpoints.hub import damaged, read_json
+from speculative.errors import Error
 
 _SENTINEL = re.compile(r"<extra_id_(0|[1-9]\d?)>")
 _SENTINELS = 100
@@ -73,7 +76,11 @@ class TokenizerJson(Tokenizer):
     def __init__(self, path: Path) -> None:
         import tokenizers
 
-        self._model = tokenizers.Tokenizer.from_file(str(path))
+        # A file may carry the padding and truncation that it was trained with.
+        settings = read_json(path) | {"padding": None, "truncation": None}
+        stored: Any = tokenizers.Tokenizer.from_str(json.dumps(settings))
+        stored = stored.compile() if hasattr(stored, "compile") else stored  # From version 1.0.
+        self._model = stored
         self.size = self._model.get_vocab_size()
         self.unknown = self._model.token_to_id("<unk>")
 
@@ -90,5 +97,7 @@ class TokenizerJson(Tokenizer):
 def read_tokenizer(path: Path) -> Tokenizer:
     try:
         return TokenizerJson(path) if path.suffix == ".json" else SentencePiece(path)
+    except Error:
+        raise
     except Exception as error:  # `tokenizers` raises plain Exception.
         raise damaged(path, error) from error

@@ -29,18 +29,11 @@ class Decoder(struct.PyTreeNode):
 
 def step(decoder: Decoder, state: State) -> State:
     """One block: between 1 and γ + 1 new tokens in each live row, for one pass of the target."""
-    draft, drafter_state = _propose(decoder, state)
-
-    # The target reads the last committed token and the draft. Rejected tokens stay in its
-    # cache, and are overwritten when the next block starts at an earlier position.
-    position = state.length - 1
-    block = jnp.hstack([jnp.take_along_axis(state.tokens, position[:, None], 1), draft.tokens])
-    count = jnp.where(state.live, draft.count + 1, 0)
-    logits, target_state = decoder.target.score(state.target, block, position, count)
-
-    n, token = _verify(decoder, state, draft, logits)
-    state = state.replace(target=target_state, drafter=drafter_state)
-    return _commit(_flag_nan(state, logits, n), draft, n, token, decoder.eos)
+    draft, drafter_state = propose(decoder, state)  # x_1 … x_γ, drawn from q_1 … q_γ
+    logits, target_state = score(decoder, state, draft)  # p_1 … p_{γ+1}
+    n, token = verify(decoder, state, draft, logits)
+    state = _flag_nan(state.replace(target=target_state, drafter=drafter_state), logits, n)
+    return commit(state, draft, n, token, decoder.eos)
 
 
 def run(decoder: Decoder, state: State, max_blocks: Array, stragglers: Array) -> State:
@@ -74,11 +67,15 @@ def _keys(state: State, use: _Use, *counters: Array) -> PRNGKeyArray:
     return keys
 
 
-def _propose(decoder: Decoder, state: State) -> tuple[Proposal, object]:
+def no_draft(state: State) -> Proposal:
+    return Proposal(state.tokens[:, :0], jnp.zeros_like(state.length))
+
+
+def propose(decoder: Decoder, state: State) -> tuple[Proposal, object]:
     """The drafter's proposal, cut to what can be used. Tokens past its count are 0."""
-    batch, gamma, vocab = len(state.length), decoder.gamma, decoder.target.vocab_size
+    gamma, vocab = decoder.gamma, decoder.target.vocab_size
     if decoder.drafter is None:
-        return Proposal(jnp.zeros((batch, 0), jnp.int32), jnp.zeros(batch, jnp.int32)), None
+        return no_draft(state), None
 
     def draw(logits: Array, i: Array | int) -> Draw:
         if decoder.verifier == "coupled":
@@ -107,10 +104,28 @@ def _propose(decoder: Decoder, state: State) -> tuple[Proposal, object]:
     if draft.confidence is None:
         count = jnp.minimum(count, pacing.paying_count(context.pays, state.record, gamma))
     x = jnp.where(jnp.arange(gamma) < count[:, None], x, 0)
-    return draft._replace(tokens=x, count=count), drafter_state
+    return draft.replace(tokens=x, count=count), drafter_state
 
 
-def _verify(decoder: Decoder, state: State, draft: Proposal, logits: Array) -> tuple[Array, Array]:
+def score(decoder: Decoder, state: State, draft: Proposal) -> tuple[Array, object]:
+    """The target's logits after the last committed token and after each of the draft's.
+
+    Rejected tokens stay in its cache, until a block that starts at an earlier position
+    overwrites them.
+    """
+    position = state.length - 1
+    block = jnp.hstack([jnp.take_along_axis(state.tokens, position[:, None], 1), draft.tokens])
+    count = jnp.where(state.live, draft.count + 1, 0)
+    return decoder.target.score(state.target, block, position, count)
+
+
+def draft_distributions(draft: Proposal, vocab: int) -> Array:
+    """q for each of the draft's tokens, and zeros past its end."""
+    q = jax.nn.one_hot(draft.tokens, vocab, dtype=jnp.float32) if draft.q is None else draft.q
+    return jnp.where((jnp.arange(q.shape[1]) < draft.count[:, None])[..., None], q, 0)
+
+
+def verify(decoder: Decoder, state: State, draft: Proposal, logits: Array) -> tuple[Array, Array]:
     """How many draft tokens each row keeps, and the target's token after them."""
     sampling, (batch, width, vocab) = decoder.sampling, logits.shape
     x = jnp.where(jnp.arange(width - 1) < draft.count[:, None], draft.tokens, -1)
@@ -128,8 +143,7 @@ def _verify(decoder: Decoder, state: State, draft: Proposal, logits: Array) -> t
         return n, own[jnp.arange(batch), n]
 
     p = sampling.distribution(logits)
-    q = jax.nn.one_hot(x, vocab, dtype=p.dtype) if draft.q is None else draft.q
-    q = jnp.pad(jnp.where(x[..., None] >= 0, q, 0), ((0, 0), (0, 1), (0, 0)))
+    q = jnp.pad(draft_distributions(draft, vocab), ((0, 0), (0, 1), (0, 0)))
     uniforms = jax.vmap(lambda key: jax.random.uniform(key, (width - 1,), p.dtype))
     lenience = () if decoder.lenience is None else (jnp.full(batch, decoder.lenience),)
     verifier = jax.vmap(verifiers.BY_NAME[decoder.verifier])
@@ -144,7 +158,7 @@ def _flag_nan(state: State, logits: Array, n: Array) -> State:
     return state.replace(broken=state.broken | (state.live & (unsound & used).any(-1)))
 
 
-def _commit(state: State, draft: Proposal, n: Array, token: Array, eos: int) -> State:
+def commit(state: State, draft: Proposal, n: Array, token: Array, eos: int) -> State:
     """Appends x_1 … x_n and the target's token, up to the first EOS."""
     offsets = jnp.arange(draft.tokens.shape[1] + 1)
     x = jnp.pad(draft.tokens, ((0, 0), (0, 1)))

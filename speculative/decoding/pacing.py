@@ -17,7 +17,7 @@ from speculative.decoding.verifiers import leading
 
 _PRIOR_ACCEPTED, _PRIOR_TRIED = 1.5, 2.0  # What is believed of a drafter before any evidence.
 _MEMORY = 0.95  # Per block. As evidence fades, a drafter that was given up on is tried again.
-_ROW_COST = 0.01  # Attention and sampling for one more token, in target steps.
+_ROW_COST = 0.09  # Attention and sampling for `free_rows` more tokens, in target steps.
 _WIDEST = 9
 
 
@@ -30,7 +30,8 @@ class Costs:
     skips_unused: bool  # Whether the kernels spend nothing on tokens that are not in use.
 
     def _pass(self, rows: Any) -> Any:
-        return (1 + (rows / self.free_rows) ** 4) ** 0.25 + _ROW_COST * rows
+        load = rows / self.free_rows
+        return (1 + load**4) ** 0.25 + _ROW_COST * load
 
     def block(self, gamma: Any, batch: Any, scored: Any) -> Any:
         """Drafting γ tokens for `batch` rows, then scoring `scored` tokens in all."""

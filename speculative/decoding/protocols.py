@@ -8,6 +8,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
+from flax import struct
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 
@@ -53,7 +54,7 @@ class Draw(NamedTuple):
     confidence: Float[Array, " batch"]  # A guess at its chance of being accepted.
 
 
-class Proposal(NamedTuple):
+class Proposal(struct.PyTreeNode):
     """A drafter's guess at the next tokens of each row."""
 
     tokens: Int[Array, "batch gamma"]

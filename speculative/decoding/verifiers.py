@@ -57,7 +57,7 @@ def rejection(x: Array, p: Array, q: Array, u: Array) -> Verdict:
     return n, p[n]
 
 
-# `coupled` needs neither p nor q, only the target's own draws: see `loop._verify`.
+# `coupled` needs neither p nor q, only the target's own draws: see `loop.verify`.
 BY_NAME: dict[str, Callable[..., Verdict]] = {
     "token": token,
     "block": block,

@@ -50,7 +50,9 @@ def _copy(source: Array, context: Context) -> tuple[Proposal, Array]:
     matched, tokens = _longest_match(source, context)
     confidence = _confidence(matched[:, None] + jnp.arange(context.gamma, dtype=jnp.float32))
     reach = jnp.pad(confidence.cumprod(-1), ((0, 0), (1, 0)), constant_values=1)
-    pays = jax.vmap(context.pays, (0, 1, 1), 1)(jnp.arange(context.gamma), reach[:, :-1], confidence)
+    pays = jax.vmap(context.pays, (0, 1, 1), 1)(
+        jnp.arange(context.gamma), reach[:, :-1], confidence
+    )
     count = leading(pays & (tokens != _GAP) & (matched[:, None] > 0))
     return Proposal(tokens, count, None, confidence), matched
 
@@ -88,4 +90,4 @@ class CopyOr(struct.PyTreeNode):
             return jnp.where(jnp.expand_dims(copies, range(1, copy.ndim)), copy, other)
 
         q = jax.nn.one_hot(copied.tokens, context.vocab_size, dtype=jnp.float32)
-        return jax.tree.map(by_row, copied._replace(q=q), asked), (source, other_state)
+        return jax.tree.map(by_row, copied.replace(q=q), asked), (source, other_state)

@@ -50,7 +50,7 @@ class ExternalDrafter:
             raise Error("The drafter's propose must return (speculative.Proposal(...), state).")
         block = (len(context.length), context.gamma)
         shapes = (block, block[:1], (*block, context.vocab_size), block)
-        for name, array, shape in zip(Proposal._fields, answer[0], shapes, strict=True):
+        for (name, array), shape in zip(vars(answer[0]).items(), shapes, strict=True):
             if array is not None:
                 _check_shape(f"Proposal.{name}", array, shape)
         return answer

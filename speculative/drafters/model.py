@@ -36,7 +36,9 @@ class ModelDrafter(struct.PyTreeNode):
         state = self._catch_up(state, context)
 
         def predict(state: _State, i: Array, previous: Array, active: Array) -> tuple:
-            tokens = jnp.where(i == 0, tokens_at(context, state.seen, _USUAL_LAG), previous[:, None])
+            tokens = jnp.where(
+                i == 0, tokens_at(context, state.seen, _USUAL_LAG), previous[:, None]
+            )
             count = jnp.where(active, context.length + i - state.seen, 0)
             logits, model = self.model.score(state.model, tokens, state.seen, count, last_only=True)
             return logits[:, 0], _State(model, state.seen + count)
@@ -51,7 +53,9 @@ class ModelDrafter(struct.PyTreeNode):
             return (wanted & (context.length - state.seen > _USUAL_LAG)).any()
 
         def read(state: _State) -> _State:
-            count = jnp.where(wanted, jnp.minimum(context.length - 1 - state.seen, _CATCH_UP_WIDTH), 0)
+            count = jnp.where(
+                wanted, jnp.minimum(context.length - 1 - state.seen, _CATCH_UP_WIDTH), 0
+            )
             tokens = tokens_at(context, state.seen, _CATCH_UP_WIDTH)
             _, model = self.model.score(state.model, tokens, state.seen, count)
             return _State(model, state.seen + count)

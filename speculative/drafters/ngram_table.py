@@ -54,7 +54,9 @@ class NgramTable:
                 np.savez_compressed(file, version=FORMAT_VERSION, **vars(self))
             partial.replace(path)
         except OSError as error:
-            raise Error(f"Cannot write {path} ({error.strerror}); choose another output.") from error
+            raise Error(
+                f"Cannot write {path} ({error.strerror}); choose another output."
+            ) from error
         finally:
             if os.path.exists(partial):
                 partial.unlink()

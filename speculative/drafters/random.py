@@ -14,7 +14,9 @@ class RandomDrafter(struct.PyTreeNode):
 
     def propose(self, state: None, context: Context) -> tuple[Proposal, None]:
         size = context.vocab_size
-        picks = jax.vmap(lambda key: jax.random.randint(key, (context.gamma,), 0, size))(context.key)
+        picks = jax.vmap(lambda key: jax.random.randint(key, (context.gamma,), 0, size))(
+            context.key
+        )
 
         def predict(state: None, i: Array, previous: Array, active: Array) -> tuple[Array, None]:
             # All but flat. The bump gives greedy decoding a random token in place of token 0.

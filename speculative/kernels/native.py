@@ -83,7 +83,7 @@ def empty_caches(layers: int, batch: int, capacity: int, heads: int, size: int) 
 def write(cache: Cache, keys: Array, values: Array, span: Span) -> Cache:
     shapes = [_floats(*cache.keys.shape), _floats(*cache.values.shape)]
     call = jax.ffi.ffi_call("speculative_write", shapes, input_output_aliases={0: 0, 1: 1})
-    keys, values = call(cache.keys, cache.values, keys, values, *span)
+    keys, values = call(cache.keys, cache.values, keys, values, span.position, span.count)
     return Cache(keys, values, native=True)
 
 
@@ -94,7 +94,8 @@ def attend(
         queries,
         cache.keys,
         cache.values,
-        *span,
+        span.position,
+        span.count,
         span.count if length is None else length,
         _or_absent(bias),
         causal=np.bool_(length is None),

@@ -17,7 +17,7 @@ class Norm(NamedTuple):
     bias: Float[Array, " depth"] | None = None
 
 
-class Span(NamedTuple):
+class Span(struct.PyTreeNode):
     """Where a block of tokens lies in each row.
 
     Only the first `count` tokens of a row matter. The native kernels skip the others, which

@@ -42,7 +42,8 @@ class Packer:
             panels.itemsize, panels.ctypes.data, scales.ctypes.data,
         )  # fmt: skip
         cpu = jax.local_devices(backend="cpu")[0]
-        return Packed(*jax.device_put((panels, scales), cpu, may_alias=True), columns=columns)
+        placed = jax.device_put((panels, scales), cpu, may_alias=True)
+        return Packed(placed[0], placed[1], columns)
 
     def _zeros(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         size = math.prod(shape) * dtype.itemsize

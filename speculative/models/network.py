@@ -62,8 +62,9 @@ class Network(struct.PyTreeNode):
 
 def parameter_shapes(config: Config) -> dict[str, tuple[int, ...]]:
     """Every parameter's name and shape. Only one layer of each stack is traced, for speed."""
-    depths: dict[str, Any] = {k: v for k, v in vars(config).items() if k.endswith("_layers")}
-    module = _module(dataclasses.replace(config, **dict.fromkeys(depths, 1)), Backend())
+    depths = {k: v for k, v in vars(config).items() if k.endswith("_layers")}
+    shallow: dict[str, Any] = dict.fromkeys(depths, 1)
+    module = _module(dataclasses.replace(config, **shallow), Backend())
 
     def touch_all(module: T5 | Gpt2) -> None:
         tokens, one = jnp.zeros((1, 1), jnp.int32), jnp.ones(1, jnp.int32)

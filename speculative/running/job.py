@@ -43,7 +43,7 @@ class Job:
         max_new_tokens: int,
         seed: int,
     ) -> None:
-        self.seconds = 0.0  # Without compilation.
+        self.seconds = self.prefill_seconds = 0.0  # Without compilation.
         self.rows = [Row([], [], 0, 0)] * len(batch.prompts)
         self._programs, self._decoder_for = programs, decoder_for
         self._decoder = decoder_for(batch.size)
@@ -58,11 +58,22 @@ class Job:
         indices = _padded([prompt.index for prompt in batch.prompts], batch.size, 0)
         self._row_arguments = (self._inputs, limits, np.uint32(seed), indices)
 
-    def run(self, block_by_block: bool = False) -> Iterator[None]:
-        """Decodes, yielding whenever `rows` has grown."""
+    def start(self, room: int = 0) -> state.State:
+        """Reads the prompts, into buffers that hold at least `room` new tokens."""
+        self._room = max(self._room, room)
         arguments = (self._decoder.target, self._decoder.drafter, *self._row_arguments)
         start = self._programs.get(state.start, *arguments, capacity=self._capacity())
         current = self._timed(start, *arguments)
+        self.prefill_seconds = self.seconds
+        return current
+
+    def finish(self) -> None:
+        for _ in self.run(block_by_block=False):
+            pass
+
+    def run(self, block_by_block: bool) -> Iterator[None]:
+        """Decodes, yielding whenever `rows` has grown."""
+        current = self.start()
         while True:
             stragglers = len(self._places) // _STRAGGLER_SHARE
             current = self._advance(current, 1 if block_by_block else _UNLIMITED, stragglers)
@@ -102,7 +113,10 @@ class Job:
         for row, place in enumerate(self._places):
             if place >= 0:
                 output = slice(self._inputs.prefix_length[place], view.length[row])
-                tokens, origin = view.tokens[row, output].tolist(), view.origin[row, output].tolist()
+                tokens, origin = (
+                    view.tokens[row, output].tolist(),
+                    view.origin[row, output].tolist(),
+                )
                 self.rows[place] = Row(tokens, origin, int(view.calls[row]), int(view.drafted[row]))
         return view
 
@@ -118,7 +132,9 @@ class Job:
         start = functools.partial(state.start, capacity=self._capacity())
         shapes = jax.eval_shape(start, self._decoder.target, self._decoder.drafter, *like)
         shapes = tuple(array.shape for array in jax.tree.leaves(shapes))
-        return self._timed(self._programs.get(state.move, current, rows, shapes=shapes), current, rows)
+        return self._timed(
+            self._programs.get(state.move, current, rows, shapes=shapes), current, rows
+        )
 
 
 def _padded(values: np.ndarray | list[int], size: int, filler: int) -> np.ndarray:

@@ -10,13 +10,9 @@ from speculative.options import is_whole
 from speculative.running.batching import Prompt
 
 
-def make_prompt(
-    index: int, given: Any, config: Config, tokenizer: Tokenizer | None, max_input_tokens: int
-) -> Prompt:
-    """Text gets T5's EOS; ids are used as given. Messages count inputs from 1."""
-    label = f"Input {index + 1}"
-    is_text = isinstance(given, str)
-    if is_text:
+def to_tokens(given: Any, config: Config, tokenizer: Tokenizer | None, label: str) -> list[int]:
+    """Text gets T5's EOS; ids are used as given. `label` names the input in a message."""
+    if isinstance(given, str):
         tokens = _encode(given, tokenizer, label) + ([] if config.decoder_only else [config.eos])
     elif isinstance(given, Iterable) and not isinstance(given, bytes | dict):
         tokens = given.tolist() if hasattr(given, "tolist") else list(given)
@@ -28,9 +24,16 @@ def make_prompt(
                 f"{label} has the token id {token!r}, which is outside the vocabulary; use whole "
                 f"numbers from 0 to {config.vocab_size - 1}."
             )
-    if not tokens:
-        tokens = [config.start if config.decoder_only else config.eos]
+    return tokens or [config.start if config.decoder_only else config.eos]
 
+
+def make_prompt(
+    index: int, given: Any, config: Config, tokenizer: Tokenizer | None, max_input_tokens: int
+) -> Prompt:
+    label, is_text = f"Input {index + 1}", isinstance(given, str)
+    tokens = to_tokens(given, config, tokenizer, label)
+    if is_text and tokenizer is not None and tokenizer.unknown in tokens:
+        logger.warning("%s has characters that the model's vocabulary cannot represent.", label)
     most = min(max_input_tokens, config.max_positions - 1)
     if len(tokens) <= most:
         return Prompt(index, tokens, truncated=False)
@@ -39,7 +42,9 @@ def make_prompt(
     else:  # T5 cuts first and adds EOS after.
         part, kept = "first", tokens[: most - 1] + [config.eos if is_text else tokens[most - 1]]
     reason = "max_input_tokens" if most == max_input_tokens else "the model's positions"
-    logger.warning("%s has %d tokens; using the %s %d (%s).", label, len(tokens), part, most, reason)
+    logger.warning(
+        "%s has %d tokens; using the %s %d (%s).", label, len(tokens), part, most, reason
+    )
     return Prompt(index, kept, truncated=True)
 
 
@@ -50,7 +55,4 @@ def _encode(text: str, tokenizer: Tokenizer | None, label: str) -> list[int]:
         text.encode()
     except UnicodeEncodeError as error:
         raise Error(f"{label} is not valid Unicode; give it as UTF-8.") from error
-    tokens = tokenizer.encode(text)
-    if tokenizer.unknown in tokens:
-        logger.warning("%s has characters that the model's vocabulary cannot represent.", label)
-    return tokens
+    return tokenizer.encode(text)

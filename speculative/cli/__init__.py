@@ -1,0 +1,1 @@
+"""The `speculative` command: one small file for each of its commands."""

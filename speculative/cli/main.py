@@ -1,0 +1,72 @@
+"""Picks the command, and turns what can go wrong into one line and an exit status."""
+
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+import speculative
+from speculative.errors import Error, first_line, logger
+from speculative.options import suggestion
+
+COMMANDS = {
+    "generate": "Decode text with a target and a drafter.",
+    "tune": "Measure drafts on your text and hardware, and write the best settings.",
+    "ngram": "Count a unigram or bigram drafter from a text file.",
+}
+
+
+class _Warnings(logging.Handler):
+    """Looks standard error up each time, because a progress bar may have wrapped it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(f"warning: {record.getMessage()}", file=sys.stderr)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    handler = _Warnings()
+    logger.addHandler(handler)
+    logger.propagate = False
+    # The hub client's retries and hints would bury our one line.
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    try:
+        _dispatch(list(sys.argv[1:] if argv is None else argv))
+        sys.stdout.flush()
+    except Error as error:
+        return _fail(str(error))
+    except KeyboardInterrupt:
+        return _fail("Interrupted.", status=130)
+    except MemoryError:
+        return _fail("Out of memory; use a smaller model, batch_size or max_input_tokens.")
+    except OSError as error:
+        # Python flushes standard output again at exit, which would fail the same way.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141 if isinstance(error, BrokenPipeError) else _fail(f"{first_line(error)}.")
+    finally:
+        logger.removeHandler(handler)
+        logger.propagate = True
+    return 0
+
+
+def _fail(message: str, status: int = 1) -> int:
+    print("error:", *message.split(), file=sys.stderr)
+    return status
+
+
+def _dispatch(argv: list[str]) -> None:
+    name = argv[0] if argv else "--help"
+    if name in ("--help", "-h", "help"):
+        print("Exact speculative decoding in JAX.\n\nusage: speculative COMMAND [flags]\n")
+        print("\n".join(f"  {command:10}{about}" for command, about in COMMANDS.items()))
+        print("\n`speculative COMMAND --help` lists a command's flags.")
+    elif name == "--version":
+        print(speculative.__version__)
+    elif name not in COMMANDS:
+        raise Error(f"There is no command {name}; {suggestion(name, COMMANDS)}")
+    else:
+        from speculative.cli import flags
+
+        command = importlib.import_module(f"speculative.cli.{name}")
+        if arguments := flags.parse(argv[1:], command.FLAGS, usage=command.__doc__ or ""):
+            command.run(arguments)

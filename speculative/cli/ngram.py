@@ -1,0 +1,54 @@
+"""usage: speculative ngram --target MODEL --input FILE --output FILE [flags]
+
+Counts a drafter from text like the target's output. Only its tokenizer is loaded.
+For example:
+
+  speculative ngram --target google-t5/t5-large --input german.txt --output de.npz
+  speculative generate --target google-t5/t5-large --draft de.npz "..."
+"""
+
+import sys
+from collections.abc import Iterator
+
+from speculative import progress
+from speculative.cli import flags, settings
+from speculative.cli.inputs import open_inputs
+from speculative.errors import Error
+from speculative.options import require
+
+FLAGS = (
+    *flags.TARGET,
+    *flags.INPUT,
+    flags.whole("order", "1 for unigrams, 2 (default) for bigrams."),
+    flags.text("output", "The file to write."),
+    *flags.GIN,
+)
+
+
+def run(arguments: flags.Arguments) -> None:
+    load, _ = settings.resolve(arguments)
+    order = arguments.flags.get("order", 2)
+    require("order", order, order in (1, 2), "1 (unigram) or 2 (bigram)")
+    output = flags.output_path(arguments, default=None)
+    source = open_inputs(arguments)
+
+    from speculative.drafters.ngram_table import NgramTable
+    from speculative.loading import open_target
+    from speculative.running.prompts import to_tokens
+
+    checkpoint, tokenizer = open_target(load["target"], load.get("vocabulary"))
+    if tokenizer is None:
+        raise Error(f"{checkpoint.name} has no tokenizer; name one with vocabulary.")
+    config = checkpoint.config
+    with progress.bar("Counting", source.total) as advance:
+
+        def texts() -> Iterator[list[int]]:
+            for line, content in source.records:
+                yield to_tokens(content, config, tokenizer, f"Line {line}")
+                advance()
+
+        start = () if config.decoder_only else (config.start,)
+        table = NgramTable.count(texts(), order, config.vocab_size, tokenizer.fingerprint, start)
+    table.save(output)
+    counted = f"{table.unigrams.sum()} tokens and {len(table.pairs)} different pairs"
+    print(f"Counted {counted} into {output}.", file=sys.stderr)

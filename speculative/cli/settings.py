@@ -1,0 +1,89 @@
+"""Merges gin and flags. Gin's `load.*` and `generate.*` are the keywords of those two calls."""
+
+import ast
+import contextlib
+import dataclasses
+import logging
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import gin
+
+from speculative.cli.flags import Arguments
+from speculative.errors import Error, first_line
+from speculative.options import Options, suggestion
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel has the configs inside the package, and a checkout beside it.
+CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+_KEYWORDS = {
+    "load": ("target", "draft", "kernels", "dtype", "vocabulary"),
+    "generate": tuple(field.name for field in dataclasses.fields(Options)),
+}
+for _name in _KEYWORDS:
+    gin.register(_name, module="speculative")(lambda **keywords: None)
+gin.add_config_file_search_path(str(CONFIGS))
+
+
+def resolve(arguments: Arguments) -> tuple[dict[str, Any], Options]:
+    """The keywords of `load`, and the checked options of `generate`."""
+    flags = dict(arguments.flags)
+    with contextlib.suppress(KeyError, ValueError):
+        flags["gamma"] = int(flags["gamma"])
+    bound = _read_gin(flags.get("gin_file", []), flags.get("gin_bindings", []))
+    load, generate = (
+        bound[call] | {name: flags[name] for name in names if name in flags}
+        for call, names in _KEYWORDS.items()
+    )
+    if flags.get("lenience", 1) != 1 and "verifier" not in flags:
+        generate.pop("verifier", None)  # The flag selects `token`, and flags win over gin.
+    options = Options(**generate)
+    if "target" not in load:
+        raise Error("No target was named; add --target google-t5/t5-small, or a gin_file.")
+    return load, options
+
+
+def _read_gin(files: list[str], bindings: list[str]) -> dict[str, dict[str, Any]]:
+    gin.clear_config()
+    for file in files:
+        if not os.path.isfile(file) and not (CONFIGS / file).is_file():
+            packaged = [str(path.relative_to(CONFIGS)) for path in CONFIGS.rglob("*.gin")]
+            raise Error(f"There is no gin_file {file}; {suggestion(file, packaged)}")
+    if files or bindings:
+        # So that gin can import a user's drafter from here, or from beside the file.
+        sys.path += [os.getcwd(), *(os.path.dirname(os.path.abspath(file)) for file in files)]
+    logging.disable(logging.ERROR)  # Gin logs its search paths before it raises.
+    try:
+        gin.parse_config_files_and_bindings(files, [*map(_quoted, bindings)], finalize_config=False)
+        bound = {call: gin.get_bindings(f"speculative.{call}") for call in _KEYWORDS}
+    except Exception as error:  # Gin passes on whatever an import or a constructor raises.
+        if unknown := re.search(r"No configurable matching (?:reference )?'@?([^'(]+)", str(error)):
+            remedy = "use load, generate, or a name that a gin file imports."
+            raise Error(f"There is no gin name {unknown[1]}; {remedy}") from error
+        place = re.search(r'In file "(.+)", line (\d+)', str(error))
+        where = f" at line {place[2]} of {place[1]}" if place else ""
+        raise Error(f"The gin config fails{where} ({first_line(error)}); correct it.") from error
+    finally:
+        logging.disable(logging.NOTSET)
+
+    known = [f"{call}.{name}" for call, names in _KEYWORDS.items() for name in names]
+    for name in (f"{call}.{keyword}" for call in bound for keyword in bound[call]):
+        if name not in known:
+            moved = [other for other in known if other.endswith(name[name.index(".") :])]
+            raise Error(f"There is no gin name {name}; {suggestion(name, moved or known)}")
+    return bound
+
+
+def _quoted(binding: str) -> str:
+    """Restores the quotes that a shell strips from a string value."""
+    name, equals, value = binding.partition("=")
+    if equals and not value.strip().startswith(("@", "%")):
+        try:
+            ast.literal_eval(value.strip())
+        except (ValueError, SyntaxError):
+            return f"{name}={value.strip()!r}"
+    return binding

@@ -1,0 +1,1 @@
+"""Measures drafters: how often they agree with the target, and what they cost."""
