@@ -1,0 +1,128 @@
+import json
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import speculative
+from speculative import Error
+from speculative.checkpoints.huggingface import Checkpoint
+from speculative.checkpoints.known import best_draft
+from tests import tiny
+
+OUTPUT = "decoder/logits_dense/kernel"
+
+
+def read(folder):
+    config, readers = Checkpoint(str(folder)).open_weights()
+    return config, {name: reader() for name, reader in readers.items()}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return Path(tiny.write_t5(tmp_path / "model"))
+
+
+def shard(folder):
+    tensors = load_file(folder / "model.safetensors")
+    weight_map = {name: f"part-{i % 3}.safetensors" for i, name in enumerate(tensors)}
+    for file in set(weight_map.values()):
+        save_file({n: t for n, t in tensors.items() if weight_map[n] == file}, folder / file)
+    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+
+
+def test_sharded_weights(folder, folders):
+    shard(folder)
+    np.testing.assert_equal(read(folder)[1], read(folders.t5)[1])
+    (folder / "part-1.safetensors").unlink()
+    with pytest.raises(Error, match="lacks the shard part-1"):
+        read(folder)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16])
+def test_narrow_files_are_widened(folder, folders, dtype):
+    tiny.edit_tensors(folder, lambda t: t.update({n: a.astype(dtype) for n, a in t.items()}))
+    found = read(folder)[1][OUTPUT]
+    assert found.dtype == np.float32
+    np.testing.assert_array_equal(found, read(folders.t5)[1][OUTPUT].astype(dtype))
+
+
+@pytest.mark.parametrize(
+    ("stored", "head", "scaled"),
+    [
+        ({}, None, True),
+        ({}, 1, True),
+        ({}, 2, False),
+        ({"tie_word_embeddings": False}, 2, False),
+        ({"tie_word_embeddings": True, "scale_decoder_outputs": False}, 2, False),
+        ({"tie_word_embeddings": True, "scale_decoder_outputs": True}, 2, True),
+    ],
+)
+def test_tied_and_separate_output_matrices(tmp_path, stored, head, scaled):
+    folder = tiny.write_t5(tmp_path / "model", **stored)
+    if head:
+        tiny.edit_tensors(folder, lambda t: t.update({"lm_head.weight": head * t["shared.weight"]}))
+    config, params = read(folder)
+    assert config.scale_output == scaled
+    np.testing.assert_array_equal(
+        params[OUTPUT], (head or 1) * params["token_embedder/embedding"].T
+    )
+
+
+def cut_short(path):
+    path.write_bytes(path.read_bytes()[:-100])
+
+
+def reconfigure(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda f: (f / "model.safetensors").unlink(), "has no weights"),
+        (lambda f: (f / "config.json").unlink(), "has no config.json"),
+        (lambda f: cut_short(f / "model.safetensors"), "Cannot read .*model.safetensors"),
+        (lambda f: cut_short(f / "config.json"), "Cannot read .*config.json"),
+        (lambda f: (f / "spiece.model").write_text("x"), "Cannot read .*spiece.model"),
+        (lambda f: tiny.edit_tensors(f, lambda t: t.pop("shared.weight")), "lacks the tensor"),
+        (lambda f: reconfigure(f, tie_word_embeddings=False), "lacks the tensor lm_head"),
+        (lambda f: reconfigure(f, d_ff=57), "calls for floats of shape"),
+        (lambda f: reconfigure(f, num_heads="many"), "heads is 'many'"),
+        (lambda f: reconfigure(f, model_type="bert"), "model_type is 'bert'"),
+    ],
+)
+def test_a_damaged_folder_is_named(folder, damage, message):
+    damage(folder)
+    with pytest.raises(Error, match=message):
+        speculative.load(folder)
+
+
+@pytest.mark.parametrize("kernels", ["native", "xla"])
+def test_nan_weights_are_an_error_and_never_output(folder, kernels):
+    name = "encoder.block.0.layer.0.SelfAttention.k.weight"
+    tiny.edit_tensors(folder, lambda tensors: tensors[name].put(3, np.nan))
+    with pytest.raises(Error, match="not numbers"):
+        speculative.load(folder, kernels=kernels).generate(["a fox"])
+
+
+@pytest.mark.parametrize("kernels", ["native", "xla"])
+def test_a_loaded_model_outlives_its_file(folder, folders, load, kernels):
+    generator = speculative.load(folder, "none", kernels=kernels)
+    with (folder / "model.safetensors").open("r+b") as file:
+        file.write(bytes((folder / "model.safetensors").stat().st_size))
+    found, expected = (
+        g.generate(["a fox"], max_new_tokens=9)[0].tokens
+        for g in (generator, load(folders.t5, "none"))
+    )
+    assert found == expected
+
+
+def test_the_default_draft():
+    assert best_draft("google-t5/t5-large").startswith("google-t5/t5-small")
+    assert best_draft("google/flan-t5-xxl").startswith("google/flan-t5-small")
+    assert best_draft("google-t5/t5-small") == best_draft("runs/t5-large") == "copy"

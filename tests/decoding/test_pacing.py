@@ -1,0 +1,36 @@
+import jax.numpy as jnp
+
+from speculative.decoding.pacing import Costs
+from tests import toy
+
+COSTS = Costs(draft=0.25, free_rows=9, skips_unused=True)
+ADAPTIVE = {"length": 200, "gamma": 8, "costs": COSTS}
+
+
+def test_a_good_draft_is_given_long_blocks():
+    model = toy.scripted([2, 3, 4])
+    assert toy.decode(model, model, **ADAPTIVE).calls[0] < 200 / 4
+
+
+def test_a_confident_but_useless_draft_is_mostly_left_out():
+    final = toy.decode(toy.scripted([2]), toy.scripted([3]), **ADAPTIVE)
+    assert final.calls[0] == 200 and 0 < final.drafted[0] < 200 / 3
+
+
+def test_a_draft_that_gets_better_is_taken_up_again():
+    target = toy.random_table(0, vocab=8, positions=200)
+    target = toy.Table(target.logits * 20)
+    draft = toy.Table(target.logits.at[:60].multiply(-1))
+    assert toy.accepted(toy.decode(target, draft, eos=-1, **ADAPTIVE))[0] > 80
+
+
+def test_drafting_stops_after_a_doubtful_token():
+    target = toy.scripted([2])
+    doubtful = toy.Table(target.logits * jnp.array([1e-3]))
+    final = toy.decode(target, doubtful, blocks=1, **ADAPTIVE)
+    assert final.drafted[0] == toy.accepted(final)[0] == 1
+
+
+def test_blocks_narrow_as_the_batch_grows():
+    widths = [Costs(0.06, 9, True).widest_gamma(batch) for batch in (1, 4, 64)]
+    assert widths[0] > widths[1] > widths[2] == 0

@@ -1,0 +1,103 @@
+"""Writes tiny random checkpoints, with tokenizers, as transformers would save them."""
+
+import io
+import json
+import zlib
+
+import numpy as np
+import sentencepiece
+from safetensors.numpy import load_file, save_file
+
+from speculative.checkpoints import translation
+from speculative.models.network import parameter_shapes
+
+WORDS = [
+    "the",
+    "quick",
+    "brown",
+    "fox",
+    "jumps",
+    "over",
+    "a",
+    "lazy",
+    "dog",
+    "while",
+    "seven",
+    "wizards",
+    "vex",
+    "my",
+    "jolly",
+    "sphinx",
+]
+TEXTS = ["the quick brown fox", "a", "", "seven wizards vex my jolly sphinx while a lazy dog jumps"]
+PIECES = 36
+T5_VOCAB = PIECES + 100 + 4  # Sentinels, and ids that no token has.
+
+
+def sentencepiece_model(words=WORDS):
+    model = io.BytesIO()
+    sentences = [" ".join(words[i:] + words[:i]) for i in range(len(words))]
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(sentences), model_writer=model, model_type="bpe", minloglevel=2,
+        vocab_size=PIECES, pad_id=0, eos_id=1, unk_id=2, bos_id=-1,
+    )  # fmt: skip
+    return model.getvalue()
+
+
+def _write(folder, stored, noise):
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(stored))
+    config, tied = translation.to_config(stored), stored.get("tie_word_embeddings", True)
+    tensors = {}
+    for name, shape in parameter_shapes(config).items():
+        names, transposed = translation.source_of(name, config, tied)
+        if "logits_dense" in name and tied:
+            continue
+        rng = np.random.default_rng(zlib.crc32(name.encode()))
+        array = rng.normal(size=shape) + noise * rng.normal(size=shape)
+        if name.endswith("kernel"):
+            array *= (0.4 if "query" in name else 2) / np.sqrt(shape[0])
+        elif name.endswith(("scale", "bias")):
+            array = name.endswith("scale") + 0.3 * array
+        tensors[names[0]] = np.ascontiguousarray(array.T if transposed else array, np.float32)
+    save_file(tensors, folder / "model.safetensors")
+    return str(folder)
+
+
+def write_t5(folder, flan=False, noise=0.0, **changes):
+    stored = {
+        "model_type": "t5", "vocab_size": T5_VOCAB, "d_model": 40, "num_heads": 3, "d_kv": 6,
+        "d_ff": 56, "num_layers": 1, "num_decoder_layers": 2,
+    }  # fmt: skip
+    if flan:
+        stored |= {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
+    name = _write(folder, stored | changes, noise)
+    (folder / "spiece.model").write_bytes(sentencepiece_model())
+    return name
+
+
+def write_gpt2(folder, noise=0.0, n_positions=48):
+    """Its tokens are single bytes, so every character outside ASCII is split between several."""
+    visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    hidden = [byte for byte in range(256) if byte not in visible]
+    vocab = {chr(b): b for b in visible} | {chr(256 + i): b for i, b in enumerate(hidden)}
+    stored = {
+        "model_type": "gpt2", "vocab_size": 257, "n_embd": 24, "n_head": 2, "n_layer": 2,
+        "n_positions": n_positions, "eos_token_id": 256, "bos_token_id": 256,
+    }  # fmt: skip
+    name = _write(folder, stored, noise)
+    level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+    model = {"type": "BPE", "vocab": vocab | {"<|endoftext|>": 256}, "merges": []}
+    tokenizer = {
+        "version": "1.0", "added_tokens": [], "pre_tokenizer": level, "decoder": level,
+        "normalizer": None, "post_processor": None, "model": model,
+    }  # fmt: skip
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    return name
+
+
+def edit_tensors(folder, edit):
+    path = f"{folder}/model.safetensors"
+    tensors = {name: array.copy() for name, array in load_file(path).items()}
+    edit(tensors)
+    save_file(tensors, path)

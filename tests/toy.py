@@ -1,0 +1,140 @@
+"""A table of logits as a model, and the true distribution over its outputs."""
+
+import collections
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from scipy import stats
+
+from speculative.decoding import loop, state
+from speculative.decoding.protocols import Inputs
+from speculative.decoding.sampling import Sampling
+from speculative.drafters.model import ModelDrafter
+
+
+class Table(struct.PyTreeNode):
+    """logits[position, token before last, last token], read through a cache as a real model is."""
+
+    logits: jax.Array
+    max_positions: int = struct.field(pytree_node=False, default=1000)
+
+    @property
+    def vocab_size(self):
+        return self.logits.shape[-1]
+
+    def prefill(self, inputs, capacity):
+        return jnp.zeros((len(inputs.prefix), capacity), jnp.int32)
+
+    def score(self, cache, tokens, position, count, last_only=False):
+        rows, offsets = jnp.arange(len(cache))[:, None], jnp.arange(tokens.shape[1])
+        slots = position[:, None] + offsets
+        written = jnp.where(offsets < count[:, None], slots, cache.shape[1])
+        cache = cache.at[rows, written].set(tokens, mode="drop")
+        if last_only:
+            slots = (position + count - 1)[:, None]
+        before = cache[rows, jnp.maximum(slots - 1, 0)]
+        return self.logits[slots % len(self.logits), before, cache[rows, slots]], cache
+
+
+def random_table(seed, vocab=4, positions=5):
+    logits = np.random.default_rng(seed).normal(size=(positions, vocab, vocab, vocab))
+    return Table(jnp.asarray(logits, jnp.float32))
+
+
+def constant(probabilities):
+    size = len(probabilities)
+    return Table(jnp.broadcast_to(jnp.log(jnp.array(probabilities)), (1, size, size, size)))
+
+
+def scripted(tokens, vocab=8):
+    """Says these tokens, whatever came before."""
+    logits = 9.0 * jax.nn.one_hot(jnp.array(tokens), vocab)
+    return Table(jnp.broadcast_to(logits[:, None, None], (len(tokens), vocab, vocab, vocab)))
+
+
+def decode(
+    target, drafter=None, *, length, rows=1, gamma=3, eos=1, verifier="token", costs=None, seed=0,
+    index=None, source=(0, 2, 3, 0, 2, 2, 1), lenience=None, run=loop.run, blocks=1000, **sampling,
+):  # fmt: skip
+    """Runs the real loop, in buffers with no room to spare. A table as `drafter` is a model."""
+    if isinstance(drafter, Table):
+        drafter = ModelDrafter(drafter, cost=0.1)
+    traced = {name: jnp.float32(value) for name, value in sampling.items()}
+    gamma = 0 if drafter is None else gamma
+    decoder = loop.Decoder(
+        target, drafter, Sampling(**traced), lenience, gamma, eos, verifier, costs
+    )
+    ones = np.ones(rows, np.int32)
+    sources = np.tile(np.int32(source), (rows, 1))
+    inputs = Inputs(sources, ones * len(source), np.zeros((rows, 1), np.int32), ones)
+    index = np.arange(rows) if index is None else np.array(index)
+
+    def whole(decoder):
+        models = decoder.target, decoder.drafter
+        first = state.start(*models, inputs, ones * length, seed, index, capacity=length + 1)
+        return run(decoder, first, blocks, 0)
+
+    return jax.jit(whole)(decoder)
+
+
+def outputs(final):
+    tokens, lengths = np.asarray(final.tokens).tolist(), np.asarray(final.length)
+    return [tuple(row[1:length]) for row, length in zip(tokens, lengths, strict=True)]
+
+
+def accepted(final):
+    origin = np.asarray(final.origin)[:, 1:]
+    generated = np.arange(origin.shape[1]) < np.asarray(final.length)[:, None] - 1
+    return ((origin == state.DRAFT) & generated).sum(-1)
+
+
+def standardise(logits, temperature=1.0, top_k=None, top_p=None):
+    """The textbook way, by sorting, in float64."""
+    logits = np.asarray(logits, float)
+    p = np.exp((logits - logits.max()) / temperature)
+    order = np.argsort(-p)
+    if top_k:
+        p[order[top_k:]] = 0
+    p /= p.sum()
+    if top_p:
+        p[order[np.cumsum(p[order]) - p[order] >= top_p]] = 0
+    return p / p.sum()
+
+
+def enumerate_outputs(next_logits, length, eos=1, **sampling):
+    """The probability of every output; `next_logits` takes the output so far."""
+    ended, growing = {}, {(): 1.0}
+    for _ in range(length):
+        grown = {
+            (*prefix, token): mass * p
+            for prefix, mass in growing.items()
+            for token, p in enumerate(standardise(next_logits(prefix), **sampling))
+            if p > 0
+        }
+        ended |= {output: mass for output, mass in grown.items() if output[-1] == eos}
+        growing = {output: mass for output, mass in grown.items() if output[-1] != eos}
+    return ended | growing
+
+
+def table_logits(table):
+    logits = np.asarray(table.logits)
+    return lambda prefix: logits[(len(prefix) % len(logits), *(0, 0, *prefix)[-2:])]
+
+
+def p_value(samples, truth):
+    """Pearson's test, with rare outputs pooled. An impossible output gives 0."""
+    counts = collections.Counter(samples)
+    if not counts.keys() <= truth.keys():
+        return 0.0
+    observed = np.array([counts[output] for output in truth])
+    expected = np.array(list(truth.values())) * len(samples)
+    rare = expected < 10
+    if rare.any():
+        observed, expected = (np.append(a[~rare], a[rare].sum()) for a in (observed, expected))
+    return stats.chisquare(observed, expected).pvalue
+
+
+# Seeds are fixed. A right sampler falls below this once in 10,000 seeds; a wrong one, far below.
+SIGNIFICANT = 1e-4
