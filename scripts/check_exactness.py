@@ -1,4 +1,4 @@
-"""Compares greedy tokens across γ, batch sizes and kernels with plain decoding at batch 1.
+"""Compares greedy tokens across γ, batch sizes and kernels with default plain decoding.
 
 A difference is printed with the gap between the target's two best logits where it began.
 """
@@ -9,9 +9,9 @@ import sys
 
 import jax.numpy as jnp
 import numpy as np
-from bench import samples
 
 import speculative
+from bench import samples
 from speculative.options import Options
 from speculative.running.batching import batches, to_inputs
 
@@ -34,22 +34,25 @@ def main() -> int:
     samples.add_arguments(parser, sentences=100, articles=10)
     parser.add_argument("--draft", default="google-t5/t5-small")
     parser.add_argument("--kernels", nargs="+", default=["native", "xla"])
+    parser.add_argument("--gammas", nargs="+", type=int, default=[1, 4, 7])
     arguments = parser.parse_args()
     tasks = samples.by_task(arguments)
 
-    references: dict[str, list[list[int]]] = {}
+    plain = speculative.load(arguments.target, "none")
+    references = {task: [r.tokens for r in plain.generate(texts)] for task, texts in tasks.items()}
     differences = 0
     for kernels in arguments.kernels:
         generator = speculative.load(arguments.target, arguments.draft, kernels=kernels)
-        for (task, texts), batch_size, gamma in itertools.product(tasks.items(), (1, 8), (0, 1, 4, 7)):
-            outputs = [r.tokens for r in generator.generate(texts, gamma=gamma, batch_size=batch_size)]
-            reference = references.setdefault(task, outputs)
+        for batch_size, task, gamma in itertools.product((1, 8), tasks, arguments.gammas):
+            texts, reference = tasks[task], references[task]
+            results = generator.generate(texts, gamma=gamma, batch_size=batch_size)
+            outputs = [result.tokens for result in results]
             differing = [i for i, tokens in enumerate(outputs) if tokens != reference[i]]
-            equal = len(texts) - len(differing)
-            print(f"{kernels} {task} batch {batch_size} γ {gamma}: {equal} of {len(texts)} equal")
+            equal = f"{len(texts) - len(differing)} of {len(texts)} equal"
+            print(f"{kernels} {task} batch {batch_size} γ {gamma}: {equal}", flush=True)
             for i in differing:
                 at = next(t for t, token in enumerate(outputs[i]) if token != reference[i][t])
-                gap = margin(generator, texts[i], outputs[i][:at])
+                gap = margin(plain, texts[i], outputs[i][:at])
                 print(f"  input {i + 1} differs at token {at + 1}, where the margin is {gap:.2e}")
             differences += len(differing)
         del generator

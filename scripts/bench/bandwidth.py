@@ -1,0 +1,25 @@
+"""How fast this machine's threads read memory."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from speculative import host
+
+_BYTES = 768 << 20  # Far more than a cache holds.
+
+
+class Probe:
+    """Keeps its samples, because a shared machine's bandwidth changes from minute to minute."""
+
+    def __init__(self) -> None:
+        self._shares = np.array_split(np.ones(_BYTES // 8, np.uint64), host.thread_count())
+        self.samples: list[float] = []
+
+    def sample(self) -> None:
+        with ThreadPoolExecutor(len(self._shares)) as pool:
+            for _ in range(3):
+                began = time.perf_counter()
+                list(pool.map(np.bitwise_or.reduce, self._shares))
+                self.samples.append(_BYTES / (time.perf_counter() - began))

@@ -1,0 +1,92 @@
+"""Runs each contender in a process of its own, which sleeps while another is timed."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from speculative import Error, host
+from speculative.checkpoints.huggingface import Checkpoint
+from speculative.options import Options
+from speculative.running.prompts import make_prompt
+
+_SCRIPTS = Path(__file__).parents[1]
+_FIRST_INPUT = "translate English to German: The house is wonderful."
+
+
+class Contender(NamedTuple):
+    name: str
+    engine: str  # A module in engines/.
+    settings: dict[str, Any]
+
+    @property
+    def python(self) -> str:
+        variable = {"ours": "", "t5x": "T5X_PYTHON"}.get(self.engine, "PEERS_PYTHON")
+        return os.environ.get(variable) or sys.executable
+
+    def is_installed(self) -> bool:
+        package = "speculative" if self.engine == "ours" else self.engine
+        probe = f"import importlib.util as u, sys; sys.exit(not u.find_spec({package!r}))"
+        return subprocess.run([self.python, "-c", probe]).returncode == 0
+
+
+def tokenize(target: str, texts: Sequence[str]) -> list[list[int]]:
+    """Every contender gets the same ids, so tokenizers are not part of the race."""
+    checkpoint, limit = Checkpoint(target), Options().max_input_tokens
+    return [make_prompt(0, t, checkpoint.config, checkpoint.tokenizer, limit).tokens for t in texts]
+
+
+class Worker:
+    def __init__(self, contender: Contender, target: str) -> None:
+        """Start-up is the time from a new process to one short translation."""
+        (first_input,) = tokenize(target, [_FIRST_INPUT])
+        threads = str(host.thread_count())
+        environment = os.environ | {
+            "PYTHONPATH": os.pathsep.join([str(_SCRIPTS), str(_SCRIPTS.parent)]),
+            "SPECULATIVE_THREADS": threads,
+            "OMP_NUM_THREADS": threads,
+            "BENCHMARK_CACHE": str(host.cache_folder("benchmark")),
+        }
+        settings = json.dumps({"target": target, **contender.settings})
+        self._name = contender.name
+        began = time.perf_counter()
+        self._process = subprocess.Popen(
+            [contender.python, "-m", "bench.engines", contender.engine, settings],
+            stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment,
+        )  # fmt: skip
+        self.ask("decode", inputs=[first_input], warm=False)
+        self.startup_seconds = time.perf_counter() - began
+
+    def ask(self, method: str, **arguments: Any) -> Any:
+        assert self._process.stdin and self._process.stdout
+        with contextlib.suppress(BrokenPipeError):
+            print(json.dumps([method, arguments]), file=self._process.stdin, flush=True)
+        if not (answer := self._process.stdout.readline()):
+            raise Error(f"{self._name} stopped; mend what it printed, or pass it to --without.")
+        return json.loads(answer)
+
+    def close(self) -> None:
+        self._process.communicate()
+
+
+@contextlib.contextmanager
+def started(
+    contenders: Sequence[Contender], target: str, without: Sequence[str]
+) -> Iterator[dict[str, Worker]]:
+    """The installed contenders. Each is started twice, so that its caches on disk are filled."""
+    workers = {}
+    with contextlib.ExitStack() as stack:
+        for contender in contenders:
+            if contender.name in without or not contender.is_installed():
+                print(f"Leaving out {contender.name}.", file=sys.stderr)
+                continue
+            print(f"Starting {contender.name}.", file=sys.stderr)
+            Worker(contender, target).close()
+            workers[contender.name] = Worker(contender, target)
+            stack.callback(workers[contender.name].close)
+        yield workers

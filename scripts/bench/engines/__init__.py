@@ -1,0 +1,40 @@
+"""One module for each way to run T5. All decode greedily, from token ids to token ids."""
+
+import abc
+import time
+from collections.abc import Callable
+from typing import Any
+
+MAX_NEW_TOKENS = 256
+EOS = 1
+
+Rows = list[list[int]]
+
+
+class Engine(abc.ABC):
+    packages: tuple[str, ...]  # Whose versions are reported.
+
+    @abc.abstractmethod
+    def generate(self, inputs: Rows, limit: int) -> Rows: ...
+
+    def warm_up(self, inputs: Rows, limit: int) -> None:  # noqa: B027
+        """Untimed work before a request, such as compilation."""
+
+    def decode(self, inputs: Rows, warm: bool = True) -> dict[str, Any]:
+        if warm:
+            self.warm_up(inputs, MAX_NEW_TOKENS)
+        outputs, seconds = timed(lambda: self.generate(inputs, MAX_NEW_TOKENS))
+        return {"outputs": outputs, "seconds": seconds}
+
+    def first_token(self, inputs: Rows) -> float:
+        self.warm_up(inputs, 1)
+        return timed(lambda: self.generate(inputs, 1))[1]
+
+
+def timed(work: Callable[[], Any]) -> tuple[Any, float]:
+    began = time.perf_counter()
+    return work(), time.perf_counter() - began
+
+
+def through_eos(tokens: list[int]) -> list[int]:
+    return tokens[: tokens.index(EOS) + 1] if EOS in tokens else tokens

@@ -1,0 +1,89 @@
+"""How cost grows with the output's length, the length limit and the number of inputs."""
+
+import argparse
+import dataclasses
+import itertools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from typing import Any
+
+import speculative
+from bench.report import Report, table
+from speculative.options import Options
+
+_LONG_OUTPUTS, _SHORT_OUTPUTS = 3, 12  # Inputs timed.
+
+
+def _ratio(
+    generator: speculative.Generator, texts: list[str], limits: tuple[int, int], **options: Any
+) -> float:
+    """Seconds per token under the second length limit, over those under the first."""
+    seconds, tokens = dict.fromkeys(limits, 0.0), dict.fromkeys(limits, 0)
+    for text, limit in itertools.product(texts, limits):
+        (result,) = generator.generate([text], max_new_tokens=limit, **options)
+        seconds[limit] += result.seconds
+        tokens[limit] += len(result.tokens)
+    first, second = (seconds[limit] / tokens[limit] for limit in limits)
+    return second / first
+
+
+def _length_ratios(arguments: argparse.Namespace, texts: list[str]) -> dict[str, float]:
+    generator = speculative.load(arguments.target, f"{arguments.draft}+copy")
+    target = generator._target
+    # No token is EOS, so that each output runs to its limit.
+    endless = target.replace(config=dataclasses.replace(target.config, eos=-1))
+    unending = speculative.Generator(endless, generator._drafter, None)
+    ids: Any = [p.tokens for p in generator._prompts(texts[:_LONG_OUTPUTS], Options())]
+    return {
+        "Cost per token, 512 tokens over 64, plain": _ratio(unending, ids, (64, 512), gamma=0),
+        "Cost per token, 512 tokens over 64, drafted": _ratio(unending, ids, (64, 512)),
+        "Cost per token, max_new_tokens 100,000 over 256": _ratio(
+            generator, texts[:_SHORT_OUTPUTS], (256, 100_000)
+        ),
+    }
+
+
+def _run_file(target: str, texts: list[str]) -> tuple[float, float]:
+    """The command's seconds per token, without start-up, and its peak memory."""
+    with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as file, tempfile.TemporaryFile() as out:
+        print(*map(json.dumps, texts), sep="\n", file=file, flush=True)
+        command = [
+            "-m",
+            "speculative",
+            "generate",
+            "--target",
+            target,
+            "--input",
+            file.name,
+            "--json",
+        ]
+        process = subprocess.Popen(
+            [sys.executable, *command], stdout=out, stderr=subprocess.DEVNULL
+        )
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            raise speculative.Error(
+                f"`speculative generate --target {target}` failed; run it alone."
+            )
+        out.seek(0)
+        results = list(map(json.loads, out))
+    return sum(r["seconds"] for r in results) / sum(
+        len(r["tokens"]) for r in results
+    ), usage.ru_maxrss
+
+
+def run(arguments: argparse.Namespace, tasks: dict[str, list[str]]) -> Report:
+    texts = [*itertools.chain(*tasks.values())]
+    few = len(texts) // 10
+    # First, while this process is small: a child's peak memory counts its parent's.
+    small, large = (_run_file(arguments.target, texts[:count]) for count in (few, len(texts)))
+    ratios = {
+        f"Cost per token, {len(texts)} inputs over {few}": large[0] / small[0],
+        f"Peak memory, {len(texts)} inputs over {few}": large[1] / small[1],
+    } | _length_ratios(arguments, texts)
+    return Report(
+        table(["", "Ratio"], ([k, f"{v:.2f}"] for k, v in ratios.items())), {"ratios": ratios}
+    )

@@ -1,0 +1,65 @@
+"""Measures speed, and writes NAME.md, NAME.json and, for `peers`, NAME.png. Run nothing beside it.
+
+suites:
+  plain     against our own plain decoding, native and XLA
+  peers     against transformers, CTranslate2 and T5X
+  batches   batch sizes 1 to 64, against plain decoding and CTranslate2
+  drafters  each drafter, verifier and γ
+  scaling   long outputs, large limits and long files
+
+PEERS_PYTHON and T5X_PYTHON name the interpreters that have the peers and T5X.
+"""
+
+import argparse
+import json
+import sys
+from importlib import metadata
+from pathlib import Path
+
+import speculative
+from bench import batches, drafters, race, samples, scaling
+from bench.report import Report
+from speculative import host
+
+# Each suite, and its default numbers of sentences and articles.
+SUITES = {
+    "plain": (race.against_plain, 20, 0),
+    "peers": (race.against_peers, 30, 8),
+    "batches": (batches.run, 256, 0),
+    "drafters": (drafters.run, 20, 6),
+    "scaling": (scaling.run, 3000, 0),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    suites = parser.add_subparsers(dest="suite", required=True)
+    for name, (_, sentences, articles) in SUITES.items():
+        suite = suites.add_parser(name)
+        samples.add_arguments(suite, sentences, articles)
+        suite.add_argument("--draft", default="google-t5/t5-small", help="the draft model")
+        suite.add_argument("--without", nargs="+", default=[], help="contenders to leave out")
+        suite.add_argument("--output", type=Path, default=Path("benchmark", name), metavar="NAME")
+    arguments = parser.parse_args()
+    arguments.output.parent.mkdir(parents=True, exist_ok=True)
+
+    report: Report = SUITES[arguments.suite][0](arguments, samples.by_task(arguments))
+    about = {
+        "cpu": host.cpu_name(),
+        "threads": host.thread_count(),
+        "versions": {"speculative": speculative.__version__, "jax": metadata.version("jax")},
+        "arguments": {name: str(value) for name, value in vars(arguments).items()},
+    }
+    text = f"{arguments.target} on {about['cpu']}, {about['threads']} threads.\n\n{report.markdown}"
+    Path(f"{arguments.output}.json").write_text(json.dumps(about | report.data, indent=1) + "\n")
+    Path(f"{arguments.output}.md").write_text(text + "\n", "utf-8")
+    print(text)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except speculative.Error as error:
+        sys.exit(f"error: {error}")
