@@ -18,7 +18,7 @@ MAX_GAMMA = 64
 def suggestion(name: str, known: Iterable[str]) -> str:
     """The remedy for a misspelt name."""
     known = sorted(known)
-    close = difflib.get_close_matches(name, known, n=1)
+    close = known if len(known) == 1 else difflib.get_close_matches(name, known, n=1)
     return f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}."
 
 
