@@ -14,12 +14,12 @@ class Probe:
     """Keeps its samples, because a shared machine's bandwidth changes from minute to minute."""
 
     def __init__(self) -> None:
-        self._shares = np.array_split(np.ones(_BYTES // 8, np.uint64), host.thread_count())
+        self._shares = np.array_split(np.ones(_BYTES // 4, np.int32), host.thread_count())
         self.samples: list[float] = []
 
     def sample(self) -> None:
         with ThreadPoolExecutor(len(self._shares)) as pool:
             for _ in range(3):
                 began = time.perf_counter()
-                list(pool.map(np.bitwise_or.reduce, self._shares))
+                list(pool.map(np.max, self._shares))  # NumPy's fastest way to read an array.
                 self.samples.append(_BYTES / (time.perf_counter() - began))
