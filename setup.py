@@ -7,6 +7,9 @@ HERE = Path(__file__).parent
 (VERSION,) = re.findall(
     r'__version__ = "(.+)"', (HERE / "speculative/__init__.py").read_text("utf-8")
 )
+SEQIO = ["importlib_resources", "seqio", "tensorflow", "tensorflow-datasets"]
+T5X_COMMIT = "cc342d419ec3e3e9c4bf1df33c82330cafdc1e16"
+T5X_IMPORTS = ["grain", "tensorboard"]
 
 setup(
     name="speculative",
@@ -21,6 +24,7 @@ setup(
         "speculative": ["py.typed"],
         "speculative.kernels": ["csrc/*"],
         "speculative.configs": ["*/*.gin"],
+        "speculative.reproduction": ["paper/*.csv"],
     },
     include_package_data=False,
     install_requires=[
@@ -30,14 +34,36 @@ setup(
         "huggingface_hub>=1.0",
         "jax>=0.10",
         "jaxtyping>=0.3",
+        "matplotlib>=3.8",
         "numpy>=2.0",
         "rich>=13",
+        "rouge-score>=0.1.2",
+        "sacrebleu>=2.0",
         "safetensors>=0.5",
         "sentencepiece>=0.2",
+        "tensorstore>=0.1.71",
         "tokenizers>=0.20",
     ],
     extras_require={
-        "dev": ["hypothesis", "matplotlib", "mypy", "pytest", "pytest-xdist", "ruff", "scipy"],
+        "tpu": ["jax[tpu]"],
+        "cuda": ["jax[cuda13]"],
+        "seqio": SEQIO,
+        # T5X is not on PyPI, and imports more than it declares.
+        "t5x": [
+            f"t5x @ git+https://github.com/google-research/t5x@{T5X_COMMIT}",
+            *T5X_IMPORTS,
+            *SEQIO,
+        ],
+        "dev": [
+            "hypothesis",
+            "ipykernel",
+            "mypy",
+            "nbclient",
+            "pytest",
+            "pytest-xdist",
+            "ruff",
+            "scipy",
+        ],
     },
     entry_points={"console_scripts": ["speculative = speculative.cli.main:main"]},
 )

@@ -4,6 +4,7 @@ suites:
   plain     against our own plain decoding, native and XLA
   peers     against transformers, CTranslate2 and T5X
   batches   batch sizes 1 to 64, against plain decoding and CTranslate2
+  beams     beam search, plain and speculative, against CTranslate2 and transformers
   drafters  each drafter, verifier and γ
   scaling   long outputs, large limits and long files
 
@@ -17,7 +18,7 @@ from importlib import metadata
 from pathlib import Path
 
 import speculative
-from bench import batches, drafters, race, samples, scaling
+from bench import batches, beams, drafters, race, samples, scaling
 from bench.report import Report
 from speculative import host
 
@@ -26,7 +27,8 @@ SUITES = {
     "plain": (race.against_plain, 20, 0),
     "peers": (race.against_peers, 30, 8),
     "batches": (batches.run, 256, 0),
-    "drafters": (drafters.run, 20, 6),
+    "beams": (beams.run, 16, 0),
+    "drafters": (drafters.run, 20, 5),
     "scaling": (scaling.run, 3000, 0),
 }
 
@@ -42,6 +44,8 @@ def main() -> None:
         suite.add_argument("--draft", default="google-t5/t5-small", help="the draft model")
         suite.add_argument("--without", nargs="+", default=[], help="contenders to leave out")
         suite.add_argument("--output", type=Path, default=Path("benchmark", name), metavar="NAME")
+        if name == "batches":
+            suite.add_argument("--sizes", nargs="+", type=int, default=batches.SIZES)
     arguments = parser.parse_args()
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
 

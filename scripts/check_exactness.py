@@ -19,7 +19,7 @@ from speculative.running.batching import batches, to_inputs
 def margin(generator: speculative.Generator, text: str, shared: list[int]) -> float:
     """How far apart the two best logits are after the output `shared`."""
     target = generator._target
-    (batch,) = batches(list(generator._prompts([text], Options())), 1, target)
+    (batch,) = batches(generator._prompts([text], Options()), 1, target)
     inputs = to_inputs(batch, target)
     state = target.prefill(inputs, inputs.prefix.shape[1] + len(shared))
     position = inputs.prefix_length - 1
@@ -35,24 +35,31 @@ def main() -> int:
     parser.add_argument("--draft", default="google-t5/t5-small")
     parser.add_argument("--kernels", nargs="+", default=["native", "xla"])
     parser.add_argument("--gammas", nargs="+", type=int, default=[1, 4, 7])
+    parser.add_argument("--batch_sizes", nargs="+", type=int, default=[1, 8])
+    parser.add_argument("--num_beams", type=int, default=1, help="compares all beams and scores")
     arguments = parser.parse_args()
+    search = {"num_beams": arguments.num_beams}
     tasks = samples.by_task(arguments)
 
     plain = speculative.load(arguments.target, "none")
-    references = {task: [r.tokens for r in plain.generate(texts)] for task, texts in tasks.items()}
+    references = {task: plain.generate(texts, **search) for task, texts in tasks.items()}
     differences = 0
     for kernels in arguments.kernels:
         generator = speculative.load(arguments.target, arguments.draft, kernels=kernels)
-        for batch_size, task, gamma in itertools.product((1, 8), tasks, arguments.gammas):
-            texts, reference = tasks[task], references[task]
-            results = generator.generate(texts, gamma=gamma, batch_size=batch_size)
-            outputs = [result.tokens for result in results]
-            differing = [i for i, tokens in enumerate(outputs) if tokens != reference[i]]
+        settings = itertools.product(arguments.batch_sizes, tasks, arguments.gammas)
+        for batch_size, task, gamma in settings:
+            texts = tasks[task]
+            results = generator.generate(texts, gamma=gamma, batch_size=batch_size, **search)
+            differing = [
+                (i, ours.tokens, theirs.tokens)
+                for i, (ours, theirs) in enumerate(zip(results, references[task], strict=True))
+                if (ours.tokens, ours.beams) != (theirs.tokens, theirs.beams)
+            ]
             equal = f"{len(texts) - len(differing)} of {len(texts)} equal"
             print(f"{kernels} {task} batch {batch_size} γ {gamma}: {equal}", flush=True)
-            for i in differing:
-                at = next(t for t, token in enumerate(outputs[i]) if token != reference[i][t])
-                gap = margin(plain, texts[i], outputs[i][:at])
+            for i, ours, theirs in differing if arguments.num_beams == 1 else ():
+                at = next(t for t, token in enumerate(ours) if token != theirs[t])
+                gap = margin(plain, texts[i], ours[:at])
                 print(f"  input {i + 1} differs at token {at + 1}, where the margin is {gap:.2e}")
             differences += len(differing)
         del generator

@@ -1,4 +1,4 @@
-"""Facts about the machine: its usable cores, its CPU and where things may be cached."""
+"""Facts about the machine: its usable cores and memory, its CPU and where things may be cached."""
 
 import atexit
 import contextlib
@@ -33,6 +33,15 @@ def cpu_quota(cgroup: Path = Path("/sys/fs/cgroup")) -> float:
             if quota > 0:
                 return quota / period
     return math.inf
+
+
+def memory_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """The physical memory, or the container's limit if that is less."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for file in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int((cgroup / file).read_text()))
+    return min(limits)
 
 
 def _cpuinfo(field: str) -> str:

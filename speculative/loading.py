@@ -3,14 +3,13 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
-
-import jax
+from typing import Any, NamedTuple
 
 from speculative import options
-from speculative.checkpoints.huggingface import Checkpoint
 from speculative.checkpoints.known import best_draft
-from speculative.checkpoints.placement import load_network
+from speculative.checkpoints.opening import open_checkpoint
+from speculative.checkpoints.placement import load_network, outline_network
+from speculative.checkpoints.protocol import Checkpoint
 from speculative.checkpoints.tokenizer import Tokenizer, read_tokenizer
 from speculative.decoding.protocols import Drafter
 from speculative.drafters.copy import CopyDrafter, CopyOr
@@ -21,8 +20,9 @@ from speculative.drafters.ngram_table import NgramTable
 from speculative.drafters.random import RandomDrafter
 from speculative.errors import Error
 from speculative.generator import Generator
-from speculative.kernels import choose_backend
-from speculative.models.network import Network
+from speculative.models.network import Config, Network
+from speculative.models.sharding import draft_backend
+from speculative.running import hardware
 from speculative.running.costs import draft_cost
 
 Name = str | os.PathLike[str]
@@ -35,105 +35,140 @@ def load(
     kernels: str = "auto",
     dtype: str | None = None,
     vocabulary: Name | None = None,
+    model_parallel: int | None = None,
 ) -> Generator:
     """Loads a target and its drafter.
 
     Args:
-        target: A Hugging Face name or folder.
+        target: A Hugging Face name or folder, a T5X checkpoint, or a public one's short name.
         draft: The same, or "none", "copy", "random", an n-gram file, "MODEL+copy" or a drafter
             object. "auto" is the best draft known for the target, else "copy".
         kernels: "auto", "native" or "xla".
         dtype: The target's precision: "float32" (default on a CPU) or "bfloat16" (elsewhere).
         vocabulary: A SentencePiece model or tokenizer.json, in place of the target's own.
+        model_parallel: How many devices share one copy of the target. Default: chosen to fit.
     """
-    return next(load_each(target, [draft], kernels=kernels, dtype=dtype, vocabulary=vocabulary))
+    generators = load_each(
+        target, [draft], kernels=kernels, dtype=dtype, vocabulary=vocabulary,
+        model_parallel=model_parallel,
+    )  # fmt: skip
+    return next(generators)
 
 
 def load_each(
     target: Name,
     drafts: Sequence[Name | Drafter | None],
     *,
-    kernels: str = "auto",
-    dtype: str | None = None,
     vocabulary: Name | None = None,
+    **placement: Any,
 ) -> Iterator[Generator]:
     """A generator for each draft, all sharing one copy of the target."""
-    options.require_choice("kernels", kernels, options.KERNELS)
-    if dtype is not None:
-        options.require_choice("dtype", dtype, options.DTYPES)
+    options.check_placement(**placement)
     checkpoint, tokenizer = open_target(target, vocabulary)
-    makers = [open_draft(draft, checkpoint, tokenizer) for draft in drafts]
-    network = load_network(checkpoint, choose_backend(kernels, dtype, jax.default_backend()))
-    for make_drafter in makers:
-        yield Generator(network, make_drafter(network), tokenizer)
+    opened = [open_draft(draft, checkpoint.name, tokenizer) for draft in drafts]
+    configs = [config for draft in opened for config in draft.configs(checkpoint)]
+    devices = hardware.Devices.of_this_job()
+    backend = hardware.choose(checkpoint.config, configs, devices, **placement)
+    hardware.require_room(checkpoint, configs, backend, devices)
+    for draft in opened:
+        if draft.model is not None:
+            draft.model.open_weights()
+    network = load_network(checkpoint, backend)
+    for draft in opened:
+        drafter = draft.build(network, checkpoint.name, load_network)
+        if backend.layout is not None:
+            drafter = backend.layout.replicate(drafter)
+        yield Generator(network, drafter, tokenizer, draft_is_default=draft.is_default)
 
 
-def open_target(target: Name, vocabulary: Name | None) -> tuple[Checkpoint, Tokenizer | None]:
-    checkpoint = Checkpoint(_as_name("target", target))
+def outline(
+    devices: hardware.Devices, target: Name, draft: Name | Drafter | None = "auto", **placement: Any
+) -> Generator:
+    """A generator with shapes for weights. It can be compiled for, but not run."""
+    placement.pop("vocabulary", None)
+    options.check_placement(**placement)
+    checkpoint = open_checkpoint(_as_name("target", target))
+    opened = open_draft(draft, checkpoint.name, tokenizer=None)
+    backend = hardware.choose(checkpoint.config, opened.configs(checkpoint), devices, **placement)
+    network = outline_network(checkpoint, backend)
+    drafter = opened.build(network, checkpoint.name, outline_network)
+    return Generator(network, drafter, None, draft_is_default=opened.is_default)
+
+
+def open_target(
+    target: Name, vocabulary: Name | None = None
+) -> tuple[Checkpoint, Tokenizer | None]:
+    checkpoint = open_checkpoint(_as_name("target", target))
     if vocabulary is None:
         return checkpoint, checkpoint.tokenizer
-    path = Path(_as_name("vocabulary", vocabulary)).expanduser()
-    if not os.path.isfile(path):
-        raise Error(f"vocabulary {path} is not a file; name a spiece.model or a tokenizer.json.")
-    return checkpoint, read_tokenizer(path)
+    return checkpoint, read_tokenizer(_as_name("vocabulary", vocabulary))
 
 
-def open_draft(
-    draft: Name | Drafter | None, target: Checkpoint, tokenizer: Tokenizer | None
-) -> Callable[[Network], Drafter | None]:
-    """Checks a draft against the target, and returns what builds it once the target is loaded."""
+class Draft(NamedTuple):
+    """A draft that has been checked, and whose weights have not been read."""
+
+    model: Checkpoint | None = None
+    other: Drafter | None = None
+    copies: bool = False
+    is_default: bool = False
+
+    def configs(self, target: Checkpoint) -> list[Config]:
+        """Of the model that has to be loaded beside the target, if there is one."""
+        if self.model is None or self.model.name == target.name:
+            return []
+        self.require_family(target.name, target.config)
+        return [self.model.config]
+
+    def require_family(self, target: str, config: Config) -> None:
+        if self.model is not None and self.model.config.decoder_only != config.decoder_only:
+            raise Error(
+                f"Only one of the draft {self.model.name} and the target {target} has an encoder; "
+                "choose a draft of the target's family."
+            )
+
+    def build(self, target: Network, name: str, read: Callable[..., Network]) -> Drafter | None:
+        drafter = self.other
+        if self.model is not None:
+            model = target
+            if self.model.name != name:
+                backend = draft_backend(self.model.config, target.backend)
+                model = read(self.model, backend, as_draft=True)
+            drafter = ModelDrafter(model, draft_cost(model, target))
+        return CopyOr(drafter) if drafter is not None and self.copies else drafter
+
+
+def open_draft(draft: Name | Drafter | None, target: str, tokenizer: Tokenizer | None) -> Draft:
     if draft is not None and not isinstance(draft, str | os.PathLike):
-        external = ExternalDrafter.adopt(draft)
-        return lambda network: external
+        return Draft(other=ExternalDrafter.adopt(draft))
     name = "none" if draft is None else _as_name("draft", draft)
     if name == "auto":
-        name = best_draft(target.name)
+        return open_draft(best_draft(target), target, tokenizer)._replace(is_default=True)
     simple = {"none": None, "copy": CopyDrafter(), "random": RandomDrafter()}
     if name in simple:
-        return lambda network: simple[name]
+        return Draft(other=simple[name])
     if name.endswith("+copy"):
         other = name.removesuffix("+copy")
         if other in ("", "auto", "none", "copy") or other.endswith("+copy"):
             raise Error(f"draft is {name!r}; put a model or an n-gram file before +copy.")
-        make_other: Any = open_draft(other, target, tokenizer)
-        return lambda network: CopyOr(make_other(network))
+        return open_draft(other, target, tokenizer)._replace(copies=True)
+
+    def require_vocabulary(fingerprint: str) -> None:
+        if tokenizer is not None and fingerprint != tokenizer.fingerprint:
+            raise Error(
+                f"The draft {name} has another tokenizer than the target {target}; choose a "
+                "draft with the same vocabulary, or copy."
+            )
+
     if os.path.isfile(path := os.path.expanduser(name)):
         table = NgramTable.load(Path(path))
-        _require_same_vocabulary(name, table.vocabulary, target, tokenizer)
-        return lambda network: NgramDrafter.from_table(table)
+        require_vocabulary(table.vocabulary)
+        return Draft(other=NgramDrafter.from_table(table))
     if name in ("unigram", "bigram") or name.endswith((".npz", ".ngram")):
         raise Error(f"There is no n-gram file {name}; make one with `speculative ngram`.")
-    return _open_model_draft(Checkpoint(name), target, tokenizer)
-
-
-def _open_model_draft(
-    draft: Checkpoint, target: Checkpoint, tokenizer: Tokenizer | None
-) -> Callable[[Network], Drafter]:
-    if draft.tokenizer is not None:
-        _require_same_vocabulary(draft.name, draft.tokenizer.fingerprint, target, tokenizer)
-    if draft.config.decoder_only != target.config.decoder_only:
-        raise Error(
-            f"Only one of the draft {draft.name} and the target {target.name} has an encoder; "
-            "choose a draft of the target's family."
-        )
-    draft.locate_weights()
-
-    def make(network: Network) -> Drafter:
-        is_target = draft.name == target.name
-        model = network if is_target else load_network(draft, network.backend, as_draft=True)
-        return ModelDrafter(model, draft_cost(model, network))
-
-    return make
-
-
-def _require_same_vocabulary(
-    draft: str, fingerprint: str, target: Checkpoint, tokenizer: Tokenizer | None
-) -> None:
-    if tokenizer is not None and fingerprint != tokenizer.fingerprint:
-        raise Error(
-            f"The draft {draft} has another tokenizer than the target {target.name}; choose a "
-            "draft with the same vocabulary, or copy."
-        )
+    model = open_checkpoint(name)
+    if tokenizer is not None and model.tokenizer is not None:
+        require_vocabulary(model.tokenizer.fingerprint)
+    return Draft(model)
 
 
 def _as_name(option: str, value: Any) -> str:

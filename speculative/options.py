@@ -13,6 +13,7 @@ VERIFIERS = ("coupled", "token", "block", "rejection")
 KERNELS = ("auto", "native", "xla")
 DTYPES = ("float32", "bfloat16")
 MAX_GAMMA = 64
+MAX_BEAMS = 256
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
@@ -44,6 +45,16 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
+def check_placement(
+    kernels: str = "auto", dtype: str | None = None, model_parallel: int | None = None
+) -> None:
+    require_choice("kernels", kernels, KERNELS)
+    if dtype is not None:
+        require_choice("dtype", dtype, DTYPES)
+    if model_parallel is not None:
+        require_whole("model_parallel", model_parallel, 1)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
     """The keywords of `Generator.generate`, which are also flags and gin names."""
@@ -55,6 +66,9 @@ class Options:
     seed: int = 0
     verifier: str | None = None
     lenience: float = 1.0
+    num_beams: int = 1
+    draft_beams: int | None = None
+    length_penalty: float = 0.6
     max_new_tokens: int = 256
     max_input_tokens: int = 512
     batch_size: int | None = None
@@ -89,6 +103,20 @@ class Options:
                 f"lenience works only with the token verifier, but verifier is {self.verifier}; "
                 "leave one of them out."
             )
+        self._check_beams()
+
+    def _check_beams(self) -> None:
+        require_whole("num_beams", self.num_beams, 1, MAX_BEAMS)
+        if self.draft_beams is not None:
+            holds = is_whole(self.draft_beams, self.num_beams, MAX_BEAMS)
+            wanted = f"a whole number from num_beams ({self.num_beams}) to {MAX_BEAMS}"
+            require("draft_beams", self.draft_beams, holds, wanted)
+        penalty = self.length_penalty
+        require("length_penalty", penalty, _is_number(penalty) and 0 <= penalty <= 10, "0 to 10")
+        if self.num_beams > 1:
+            for name, off in (("temperature", 0), ("lenience", 1)):
+                value = getattr(self, name)
+                require(name, value, value == off, f"{off} for beam search, or leave num_beams out")
 
     @property
     def chosen_verifier(self) -> str:

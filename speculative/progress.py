@@ -1,12 +1,13 @@
-"""Progress on standard error, shown only when that is a terminal."""
+"""Progress on standard error. Bars are shown only when that is a terminal."""
 
 import contextlib
 import functools
 import sys
+import time
 from collections.abc import Callable, Iterator
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 
 @functools.cache
@@ -15,7 +16,7 @@ def _display() -> Progress:
         TextColumn("{task.description}", markup=False),
         BarColumn(),
         TaskProgressColumn(),
-        TimeElapsedColumn(),
+        TimeRemainingColumn(),
         console=Console(stderr=True),
         transient=True,
         refresh_per_second=4,
@@ -54,3 +55,26 @@ def paused() -> Iterator[None]:
     finally:
         if showing:
             display.start()
+
+
+class Estimate:
+    """Says now and then, in a log too, how far a long job is and how long it still needs."""
+
+    _QUIET_SECONDS = 15
+
+    def __init__(self, total: float) -> None:
+        self._total, self._done, self._timed = total, 0.0, 0.0
+        self._began = self._said = time.monotonic()
+
+    def advance(self, label: str, work: float, timed: bool) -> None:
+        """Work that an earlier run did is not `timed`."""
+        self._done, self._timed, now = (
+            self._done + work,
+            self._timed + work * timed,
+            time.monotonic(),
+        )
+        if self._timed and now - self._said >= self._QUIET_SECONDS:
+            left = max(0, self._total - self._done) * (now - self._began) / self._timed
+            share = self._done / self._total
+            print(f"{share:4.0%} {label}; about {left / 60:.0f} min left", file=sys.stderr)
+            self._said = now

@@ -1,15 +1,16 @@
 """What decoding one input gives."""
 
 import dataclasses
+import html
 from typing import Any, Literal, NamedTuple
 
+from speculative import traces
 
-class Block(NamedTuple):
-    """What one call of the target added: a line of the paper's Figure 1."""
 
-    accepted: list[int]  # The draft's tokens that were kept.
-    rejected: int | None  # The first that was not.
-    own: int | None  # The target's token; None when the draft's EOS ended the text.
+class Beam(NamedTuple):
+    tokens: list[int]
+    text: str
+    score: float
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,7 +24,19 @@ class Result:
     truncated: bool  # Whether the input was cut.
     seconds: float  # A share of the batch's time, by tokens; compilation is left out.
     lenience: float  # Below 1, the output is not the target's own.
-    blocks: list[Block] = dataclasses.field(repr=False)
+    beams: list[Beam] | None  # Best first; None without beam search.
+    blocks: traces.Trace = dataclasses.field(repr=False)  # Empty with beam search.
 
     def to_json(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "blocks"}
+        fields = {k: v for k, v in vars(self).items() if k not in ("beams", "blocks")}
+        return fields | ({"beams": [beam._asdict() for beam in self.beams]} if self.beams else {})
+
+    def _repr_html_(self) -> str:
+        """In a notebook: the text, and under it the coloured trace or the beams."""
+        if self.beams:
+            beams = (f"{beam.score:8.3f}  {beam.text}" for beam in self.beams if beam.tokens)
+            detail = "<pre>{}</pre>".format(html.escape("\n".join(beams)))
+        else:
+            detail = traces.to_html(getattr(self.blocks, "lines", list)())
+        counts = f"{len(self.tokens)} tokens from {self.target_calls} calls of the target"
+        return f"<p><b>{html.escape(self.text)}</b></p>{detail}<p><small>{counts}</small></p>"

@@ -5,14 +5,19 @@ os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="tru
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 import functools
+import tarfile
 import types
 
 import pytest
 
 import speculative
-from speculative.checkpoints.huggingface import Checkpoint
+from speculative.checkpoints.huggingface import HuggingFaceCheckpoint
 from speculative.cli.main import main
+from tests import bucket as stand_in
 from tests import tiny
+from tests.processes import ROOT
+
+STORAGE = stand_in.serve()  # For every test, so that no gs:// path can leave the machine.
 
 
 def pytest_addoption(parser):
@@ -39,10 +44,27 @@ def folders(tmp_path_factory):
     return types.SimpleNamespace(
         t5=tiny.write_t5(root / "t5"),
         t5_draft=tiny.write_t5(root / "t5_draft", noise=0.15),
+        wide=tiny.write_t5(root / "wide", num_heads=8),
         flan=tiny.write_t5(root / "flan", flan=True),
         gpt2=tiny.write_gpt2(root / "gpt2"),
         gpt2_draft=tiny.write_gpt2(root / "gpt2_draft", noise=0.15, n_positions=24),
     )
+
+
+@pytest.fixture(scope="session")
+def t5x_folders(tmp_path_factory):
+    """Four tiny checkpoints that T5X wrote, with its outputs. The archive's README has more."""
+    root = tmp_path_factory.mktemp("t5x")
+    with tarfile.open(ROOT / "tests/data/tiny_checkpoints.tar.gz") as archive:
+        archive.extractall(root, filter="data")
+    return root
+
+
+@pytest.fixture
+def bucket(tmp_path):
+    """Serves the test's folder at `bucket.url`."""
+    STORAGE.buckets, STORAGE.reads, STORAGE.url = {"tests": tmp_path}, [], "gs://tests"
+    return STORAGE
 
 
 @pytest.fixture(scope="session")
@@ -57,7 +79,7 @@ def hub():
 
     def download(name):
         try:
-            Checkpoint(name).locate_weights()
+            HuggingFaceCheckpoint(name).locate_weights()
         except speculative.Error as error:
             if os.environ.get("CI"):
                 raise

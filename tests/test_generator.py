@@ -1,6 +1,7 @@
 """The Python interface, end to end on tiny models."""
 
 import json
+import pickle
 from pathlib import Path
 
 import jax
@@ -158,6 +159,13 @@ def test_lenience_is_reported(pair):
     lenient, strict = (pair.generate(["a"], lenience=value, **SHORT)[0] for value in (0.01, 1))
     assert (lenient.lenience, strict.lenience) == (0.01, 1) and lenient.tokens != strict.tokens
     assert json.loads(json.dumps(lenient.to_json()))["lenience"] == 0.01
+
+
+def test_a_result_renders_itself_escaped_and_can_be_pickled(pair):
+    (result,) = pair.generate(["a fox"], gamma=3, temperature=9.0, **SHORT)
+    assert "<extra_id" in result.text and "<extra_id" not in (page := result._repr_html_())
+    assert page.count("\n") + 1 == result.target_calls and "line-through" in page
+    assert pickle.loads(pickle.dumps(result)) == result
 
 
 def test_a_draft_with_fewer_logits(folders, load, tmp_path):

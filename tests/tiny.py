@@ -4,31 +4,16 @@ import io
 import json
 import zlib
 
+import jax
 import numpy as np
 import sentencepiece
 from safetensors.numpy import load_file, save_file
 
 from speculative.checkpoints import translation
+from speculative.decoding.protocols import Inputs
 from speculative.models.network import parameter_shapes
 
-WORDS = [
-    "the",
-    "quick",
-    "brown",
-    "fox",
-    "jumps",
-    "over",
-    "a",
-    "lazy",
-    "dog",
-    "while",
-    "seven",
-    "wizards",
-    "vex",
-    "my",
-    "jolly",
-    "sphinx",
-]
+WORDS = "the quick brown fox jumps over a lazy dog while seven wizards vex my jolly sphinx".split()  # noqa: SIM905
 TEXTS = ["the quick brown fox", "a", "", "seven wizards vex my jolly sphinx while a lazy dog jumps"]
 PIECES = 36
 T5_VOCAB = PIECES + 100 + 4  # Sentinels, and ids that no token has.
@@ -101,3 +86,19 @@ def edit_tensors(folder, edit):
     tensors = {name: array.copy() for name, array in load_file(path).items()}
     edit(tensors)
     save_file(tensors, path)
+
+
+def forced_logits(network, sources, outputs):
+    """A T5's logits after each token of each output, which opens with the start token."""
+
+    def padded(rows):
+        lengths = np.int32([len(row) for row in rows])
+        return np.int32([row + [0] * (lengths.max() - len(row)) for row in rows]), lengths
+
+    return np.asarray(_forced(network, *padded(sources), *padded(outputs)))
+
+
+@jax.jit
+def _forced(network, source, source_length, output, count):
+    inputs = Inputs(source, source_length, output[:, :1], np.ones(len(source), np.int32))
+    return network.score(network.prefill(inputs, output.shape[1]), output, 0 * count, count)[0]

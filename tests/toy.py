@@ -27,15 +27,22 @@ class Table(struct.PyTreeNode):
     def prefill(self, inputs, capacity):
         return jnp.zeros((len(inputs.prefix), capacity), jnp.int32)
 
-    def score(self, cache, tokens, position, count, last_only=False):
+    def score(self, cache, tokens, position, count, last_only=False, tree=None):
         rows, offsets = jnp.arange(len(cache))[:, None], jnp.arange(tokens.shape[1])
         slots = position[:, None] + offsets
         written = jnp.where(offsets < count[:, None], slots, cache.shape[1])
         cache = cache.at[rows, written].set(tokens, mode="drop")
         if last_only:
             slots = (position + count - 1)[:, None]
-        before = cache[rows, jnp.maximum(slots - 1, 0)]
-        return self.logits[slots % len(self.logits), before, cache[rows, slots]], cache
+        at, before = slots, cache[rows, jnp.maximum(slots - 1, 0)]
+        if tree is not None:
+            at = tree.positions[rows, slots]
+            is_parent = tree.mask & (tree.positions[:, None] == jnp.maximum(at - 1, 0)[..., None])
+            before = (cache[:, None] * is_parent).sum(-1)
+        return self.logits[at % len(self.logits), before, cache[rows, slots]], cache
+
+    def keep(self, cache, slots, position, count):
+        return self.score(cache, jnp.take_along_axis(cache, slots, 1), position, count)[1]
 
 
 def random_table(seed, vocab=4, positions=5):

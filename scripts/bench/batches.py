@@ -20,7 +20,7 @@ def run(arguments: argparse.Namespace, tasks: dict[str, list[str]]) -> Report:
     with started(
         [ours, PLAIN_CONTENDER, CTRANSLATE2], arguments.target, arguments.without
     ) as workers:
-        for size in SIZES:
+        for size in arguments.sizes:
             print(f"Batch size {size}.", file=sys.stderr)
             tallies[size], turn = {name: Tally() for name in workers}, max(size, _SHORTEST_TURN)
             for number, first in enumerate(range(0, len(inputs), turn)):
@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace, tasks: dict[str, list[str]]) -> Report:
                     tallies[size][name].add(**workers[name].ask("decode", **request))
         about = {name: worker.ask("about") for name, worker in workers.items()}
 
-    reference = tallies[SIZES[0]][PLAIN]
+    reference = tallies[arguments.sizes[0]][PLAIN]
     data = {
         size: {name: tally.summary(reference) for name, tally in row.items()}
         for size, row in tallies.items()

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from speculative import Error, host
-from speculative.checkpoints.huggingface import Checkpoint
+from speculative.checkpoints.opening import open_checkpoint
 from speculative.options import Options
 from speculative.running.prompts import make_prompt
 
@@ -37,7 +37,7 @@ class Contender(NamedTuple):
 
 def tokenize(target: str, texts: Sequence[str]) -> list[list[int]]:
     """Every contender gets the same ids, so tokenizers are not part of the race."""
-    checkpoint, limit = Checkpoint(target), Options().max_input_tokens
+    checkpoint, limit = open_checkpoint(target), Options().max_input_tokens
     return [make_prompt(0, t, checkpoint.config, checkpoint.tokenizer, limit).tokens for t in texts]
 
 

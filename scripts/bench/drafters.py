@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import speculative
 from bench import samples
 from bench.report import Report, Tally, table
-from speculative.checkpoints.huggingface import Checkpoint
+from speculative.checkpoints.opening import open_checkpoint
 from speculative.drafters.ngram_table import NgramTable
 from speculative.loading import load_each
 from speculative.running.prompts import to_tokens
@@ -44,7 +44,7 @@ def _count_tables(arguments: argparse.Namespace, task: str, folder: str) -> list
         "translation": (arguments.wmt, "de", arguments.sentences),
         "summarization": (arguments.cnn, "highlights", arguments.articles),
     }[task]
-    checkpoint = Checkpoint(arguments.target)
+    checkpoint = open_checkpoint(arguments.target)
     config, tokenizer = checkpoint.config, checkpoint.tokenizer
     assert tokenizer is not None
     texts = samples.shuffled(path, field)[arguments.skip + used :]
@@ -91,7 +91,7 @@ def _run_task(arguments: argparse.Namespace, task: str, texts: list[str]) -> dic
         for (seed, text), row in itertools.product(enumerate(texts), entered):
             options = row.options | {"temperature": temperature, "seed": seed}
             (result,) = generators[row.draft].generate([text], **options)
-            tallies[row.name].add([result.tokens], result.seconds, result.target_calls)
+            tallies[row.name].add([result.tokens], result.seconds, calls=result.target_calls)
         columns[f"{task.capitalize()}, T = {temperature}"] = {
             name: tally.summary(tallies["none"]) | {"speedup": tally.speed / tallies["none"].speed}
             for name, tally in tallies.items()

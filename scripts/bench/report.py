@@ -18,15 +18,13 @@ class Tally:
     outputs: list[list[int]] = dataclasses.field(default_factory=list)
     seconds: float = 0
     calls: int = 0
+    accepted: int = 0
     bytes_read: int = 0
 
-    def add(
-        self, outputs: list[list[int]], seconds: float, calls: int = 0, bytes_read: int = 0
-    ) -> None:
+    def add(self, outputs: list[list[int]], seconds: float, **counts: int) -> None:
         self.outputs += outputs
-        self.seconds += seconds
-        self.calls += calls
-        self.bytes_read += bytes_read
+        for name, amount in (counts | {"seconds": seconds}).items():
+            setattr(self, name, getattr(self, name) + amount)
 
     @property
     def tokens(self) -> int:

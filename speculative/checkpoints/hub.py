@@ -49,5 +49,5 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def damaged(path: Path, error: Exception) -> Error:
+def damaged(path: Path | str, error: Exception) -> Error:
     return Error(f"Cannot read {path} ({first_line(error)}); download or copy it again.")

@@ -2,32 +2,29 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
 from speculative.checkpoints import translation
 from speculative.checkpoints.hub import ModelFiles, damaged, read_json
+from speculative.checkpoints.protocol import Reader
 from speculative.checkpoints.tensor_file import FLOAT_TYPES, list_tensors
 from speculative.checkpoints.tokenizer import Tokenizer, read_tokenizer
 from speculative.errors import Error
 from speculative.models.network import Config, parameter_shapes
 from speculative.models.t5 import T5Config
 
-# Each gives one parameter as float32, when it is called. The array may be mapped from the file.
-Readers = dict[str, Callable[[], np.ndarray]]
 
-
-class Checkpoint:
-    """Opening one fetches only small files, so that a wrong pair is refused before the weights."""
+class HuggingFaceCheckpoint:
+    """A model's name on the hub, or its folder. Meets `Checkpoint`."""
 
     def __init__(self, name: str) -> None:
         self.name = name
         self._files = ModelFiles(name)
         path = self._files.find("config.json")
         if path is None:
-            raise Error(f"{name} has no config.json; give a Hugging Face model's name or folder.")
+            raise Error(f"{name} has no config.json; give a Hugging Face or T5X checkpoint.")
         self._stored = read_json(path)
         try:
             self.config = translation.to_config(self._stored)
@@ -39,13 +36,12 @@ class Checkpoint:
     def tokenizer(self) -> Tokenizer | None:
         sentencepiece = () if self.config.decoder_only else ("spiece.model",)
         path = self._files.find(*sentencepiece, "tokenizer.json")
-        return None if path is None else read_tokenizer(path)
+        return None if path is None else read_tokenizer(str(path))
 
-    def open_weights(self) -> tuple[Config, Readers]:
-        """Downloads and checks the weights. The config is final only once they have been seen."""
+    def open_weights(self) -> tuple[Config, dict[str, Reader]]:
         tensors = {t.name: t for path in self.locate_weights() for t in list_tensors(path)}
         tied = self._stored.get("tie_word_embeddings", True)
-        readers: Readers = {}
+        readers: dict[str, Reader] = {}
         for name, shape in parameter_shapes(self.config).items():
             names, transposed = translation.source_of(name, self.config, tied)
             tensor = next((tensors[stored] for stored in names if stored in tensors), None)

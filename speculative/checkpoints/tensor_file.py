@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from pathlib import Path
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +11,7 @@ import safetensors
 
 from speculative.checkpoints.hub import damaged
 
-FLOAT_TYPES: dict[str, type] = {
+FLOAT_TYPES: dict[str, Any] = {
     "F64": np.float64,
     "F32": np.float32,
     "F16": np.float16,
@@ -26,11 +27,11 @@ class Tensor:
     dtype: str
     offset: int
 
-    def read(self, transposed: bool = False) -> np.ndarray:
+    def read(self, transposed: bool, index: tuple[slice, ...] = ()) -> np.ndarray:
         """As float32. Each tensor has its own mapping, which ends with the array."""
         mapped = np.memmap(self.file, FLOAT_TYPES[self.dtype], "r", self.offset, self.shape)
-        array = np.require(mapped, np.float32, ["ALIGNED", "ENSUREARRAY"])
-        return array.T if transposed else array
+        part = (mapped.T if transposed else mapped)[index]
+        return np.require(part, np.float32, ["ALIGNED", "ENSUREARRAY"])
 
 
 def list_tensors(path: Path) -> list[Tensor]:

@@ -7,11 +7,11 @@ import itertools
 import json
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-from speculative.checkpoints.hub import damaged, read_json
+from speculative.checkpoints.hub import damaged
 from speculative.errors import Error
+from speculative.storage import read_file
 
 _SENTINEL = re.compile(r"<extra_id_(0|[1-9]\d?)>")
 _SENTINELS = 100
@@ -42,10 +42,12 @@ class Tokenizer(abc.ABC):
 class SentencePiece(Tokenizer):
     """T5's tokenizer. Its 100 sentinels follow the pieces, counting down."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, content: bytes) -> None:
         import sentencepiece
 
-        self._model = sentencepiece.SentencePieceProcessor(model_file=str(path))
+        self.content = content
+        self._model = sentencepiece.SentencePieceProcessor()
+        self._model.load_from_serialized_proto(content)
         self._first_sentinel = sum(not _SENTINEL.search(piece) for piece in self.pieces())
         self.size = self._first_sentinel + _SENTINELS
         self.unknown = self._model.unk_id()
@@ -73,11 +75,11 @@ class SentencePiece(Tokenizer):
 class TokenizerJson(Tokenizer):
     """A `tokenizer.json`: GPT-2's, or T5's in a folder that has no SentencePiece model."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, content: bytes) -> None:
         import tokenizers
 
         # A file may carry the padding and truncation that it was trained with.
-        settings = read_json(path) | {"padding": None, "truncation": None}
+        settings = json.loads(content) | {"padding": None, "truncation": None}
         stored: Any = tokenizers.Tokenizer.from_str(json.dumps(settings))
         stored = stored.compile() if hasattr(stored, "compile") else stored  # From version 1.0.
         self._model = stored
@@ -94,10 +96,10 @@ class TokenizerJson(Tokenizer):
         return [self._model.id_to_token(token) or "" for token in range(self.size)]
 
 
-def read_tokenizer(path: Path) -> Tokenizer:
+def read_tokenizer(location: str) -> Tokenizer:
+    if (content := read_file(location)) is None:
+        raise Error(f"vocabulary {location} is not a file; name a spiece.model or tokenizer.json.")
     try:
-        return TokenizerJson(path) if path.suffix == ".json" else SentencePiece(path)
-    except Error:
-        raise
+        return TokenizerJson(content) if location.endswith(".json") else SentencePiece(content)
     except Exception as error:  # `tokenizers` raises plain Exception.
-        raise damaged(path, error) from error
+        raise damaged(location, error) from error

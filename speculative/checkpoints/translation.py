@@ -25,7 +25,7 @@ def to_config(stored: dict[str, Any]) -> Config:
         raise ValueError(f"its model_type is {family!r}")
     config = _t5_config(stored) if family == "t5" else _gpt2_config(stored)
     for name, value in vars(config).items():
-        if name not in ("activation", "scale_output", "epsilon"):
+        if name not in ("activation", "scale_output", "epsilon", "position_table_per_layer"):
             least = 0 if name in ("eos", "start") else 1
             if not isinstance(value, int) or value < least:
                 raise ValueError(f"its {name} is {value!r}")

@@ -40,12 +40,21 @@ def switch(name: str, help: str) -> Flag:
 
 
 TARGET = (
-    text("target", "A Hugging Face name or folder: T5, Flan-T5 or GPT-2."),
+    text("target", "A Hugging Face name or folder, a T5X checkpoint, or a name like t5_11B."),
     text("vocabulary", "A spiece.model or tokenizer.json, in place of the target's own."),
+)
+DRAFT = (
+    text(
+        "draft",
+        "A model, none, copy, random, an n-gram file or MODEL+copy. "
+        "Default: the best known for the target, else copy.",
+    ),
+    text("gamma", "Tokens drafted for each call of the target, or auto (default)."),
 )
 HARDWARE = (
     text("kernels", "auto (default), native or xla."),
     text("dtype", "The target's precision: float32 (default on a CPU) or bfloat16."),
+    whole("model_parallel", "Devices that share one copy of the target. Default: chosen to fit."),
 )
 DECODING = (
     number("temperature", "Default 0: greedy."),
@@ -58,12 +67,18 @@ DECODING = (
     whole("max_input_tokens", "Longer inputs are cut. Default 512."),
     whole("batch_size", "Inputs decoded together. Default: chosen for you."),
 )
+BEAMS = (
+    whole("num_beams", "Beam search with this many beams. Default 1: none."),
+    whole("draft_beams", "The width of the draft's search. Default: chosen for you."),
+    number("length_penalty", "T5X's alpha. Default 0.6."),
+)
 INPUT = (
-    text("input", "A text or JSON Lines file with one input a line, or - for standard input."),
-    text("field", "The JSON field that holds the text."),
+    text("input", "A file of text, JSON Lines, JSON, CSV or TSV, or - for standard input."),
+    text("field", "The field or column that holds the text."),
     whole("limit", "Use only the first N inputs."),
 )
 PREFIX = text("prefix", "Text put before each input.")
+OUTPUT_DIR = text("output_dir", "The folder to write to, local or gs://.")
 GIN = (
     texts("gin_file", "A gin file, or a packaged one such as pairs/t5_large_small.gin."),
     texts("gin_bindings", "A gin binding; --gin.NAME=VALUE is short for it. Flags win over gin."),
@@ -112,6 +127,11 @@ def _respell(argv: Sequence[str]) -> list[str]:
             argument = f"--{name[2:].replace('-', '_')}{equals}{value}"
         respelt.append(argument)
     return respelt
+
+
+def refuse_texts(arguments: Arguments) -> None:
+    if arguments.texts:
+        raise Error(f"This command takes only flags, not {arguments.texts[0]!r}; see --help.")
 
 
 def output_path(arguments: Arguments, default: str | None) -> Path:

@@ -1,109 +1,126 @@
 """usage: speculative generate --target MODEL [flags] [TEXT ...]
 
-Decodes each TEXT, or each line of --input or of standard input. For example:
+Decodes each TEXT, or each input in --input or standard input. For example:
 
   speculative generate --target google-t5/t5-large --draft google-t5/t5-small \\
       "translate English to German: The house is wonderful."
 """
 
 import dataclasses
-import itertools
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
 import speculative
 from speculative import progress
-from speculative.cli import display, flags, settings
-from speculative.cli.inputs import Source, open_inputs
+from speculative.cli import display, flags, hosts, settings
+from speculative.cli.inputs import open_inputs
 from speculative.cli.summary import Summary
+from speculative.errors import Error
 from speculative.options import Options
 from speculative.results import Result
+from speculative.traces import printable
 
 if TYPE_CHECKING:
     from speculative.generator import Generator
-    from speculative.running.batching import Prompt
+    from speculative.running.batching import Batch, Prompt
 
 FLAGS = (
     *flags.TARGET,
-    flags.text(
-        "draft",
-        "A model, none, copy, random, an n-gram file or MODEL+copy. "
-        "Default: the best known for the target, else copy.",
-    ),
-    flags.text("gamma", "Tokens drafted for each call of the target, or auto (default)."),
+    *flags.DRAFT,
     *flags.DECODING,
-    *flags.HARDWARE,
+    *flags.BEAMS,
     *flags.INPUT,
     flags.PREFIX,
     flags.switch("json", "Print JSON Lines."),
     flags.switch("compare", "Also decode plainly, and compare the output and the time."),
     flags.switch("trace", "Show each block, with its tokens coloured by their origin."),
+    *flags.HARDWARE,
+    *hosts.FLAGS,
     *flags.GIN,
 )
 
 
 def run(arguments: flags.Arguments) -> None:
     load, options = settings.resolve(arguments)
-    source = open_inputs(arguments)
     as_json, compare, trace = (arguments.flags.get(name) for name in ("json", "compare", "trace"))
-    live = sys.stdout.isatty() and not (as_json or trace)
+    if trace and options.num_beams > 1:
+        raise Error("trace shows one sequence, not beams; leave it or num_beams out.")
+    source = open_inputs(arguments)
+    alone = hosts.join(arguments)
+    live = alone and sys.stdout.isatty() and not (as_json or trace)
     # A person is waiting for each text, unless a file or a batch size asks for throughput.
     if source.typed or (live and arguments.texts and options.batch_size is None):
         options = dataclasses.replace(options, batch_size=1)
     streams = live and options.batch_size == 1
 
-    generator = speculative.load(**load)
-    summary = Summary()
+    generator, summary, lines = speculative.load(**load), Summary(), {}
+
+    def prompts() -> Iterator["Prompt"]:
+        for index, (line, content) in enumerate(source.records):
+            lines[index] = line
+            yield generator._prompt(
+                index, content, options, "" if arguments.texts else f"Line {line}"
+            )
+
     if trace:
         Console(stderr=True).print(display.LEGEND)
-    shows_bar = not streams and source.total != 1
-    with progress.bar("Decoding", source.total, shown=shows_bar) as advance:
-        for line, result, plain in _decode(generator, source, options, streams, compare, advance):
+    printed = 0
+    with progress.bar("Decoding", source.total, not streams and source.total != 1) as advance:
+        decoded = _decode(generator, prompts(), options, streams, compare, advance)
+        for prompt, (result, plain) in decoded:
             summary.add(result, plain)
+            line = lines.pop(prompt.index)
             with progress.paused():
-                if trace:
-                    _print_trace(generator, result, Console(stderr=bool(as_json)))
+                for block in result.blocks.lines() if trace else ():
+                    Console(stderr=bool(as_json)).print(display.coloured(block), soft_wrap=True)
                 if as_json:
                     print(json.dumps(_to_json(line, result, plain)), flush=True)
                 elif not streams:
-                    print(display.printable(result.text), flush=True)
+                    # After an interruption, blank lines stand for the inputs that were not done.
+                    print("\n" * (prompt.index - printed) + _one_line(result), flush=True)
+            printed = prompt.index + 1
     print(*summary.lines(options, generator._programs.seconds), sep="\n", file=sys.stderr)
 
 
 def _decode(
     generator: "Generator",
-    source: Source,
+    prompts: Iterable["Prompt"],
     options: Options,
     streams: bool,
     compare: bool | None,
     advance: Callable[[int], None],
-) -> Iterator[tuple[int, Result, Result | None]]:
-    """Each input's line, its result and, when comparing, its plain result."""
-    numbered, records = itertools.tee(source.records)
-    prompts = generator._prompts((record.content for record in records), options)
-    plains: Iterator[Result | None] = itertools.repeat(None)
-    if compare:
-        prompts, again = itertools.tee(prompts)
-        plains = generator._results(again, dataclasses.replace(options, gamma=0))
-    if streams:
-        results = _streamed(generator, prompts, options)
-    else:
-        results = generator._results(prompts, options, advance)
-    return zip((record.line for record in numbered), results, plains, strict=False)
+) -> Iterator[tuple["Prompt", tuple[Result, Any]]]:
+    """Each prompt with its result and, when comparing, its plain result."""
+    from speculative.running.batching import in_order
+
+    def decode(batch: "Batch") -> Iterable[tuple[Result, Any]]:
+        if streams:
+            results = [_streamed(generator, batch.prompts[0], options)]
+        else:
+            results = generator._decode(batch, options)
+        plain = dataclasses.replace(options, gamma=0)
+        plains = generator._decode(batch, plain) if compare else [None] * len(results)
+        advance(len(results))
+        return zip(results, plains, strict=True)
+
+    return in_order(prompts, options, generator._target, decode)
 
 
-def _streamed(
-    generator: "Generator", prompts: Iterable["Prompt"], options: Options
-) -> Iterator[Result]:
-    for prompt in prompts:
-        for piece, result in generator._stream(prompt, options):
-            print(display.printable(piece), end="" if result is None else "\n", flush=True)
-            if result is not None:
-                yield result
+def _streamed(generator: "Generator", prompt: "Prompt", options: Options) -> Result:
+    for piece, result in generator._stream(prompt, options):
+        print(printable(piece), end="" if result is None else "\n", flush=True)
+    assert result is not None
+    return result
+
+
+def _one_line(result: Result) -> str:
+    """So that outputs stay aligned with inputs. Without a vocabulary it is the token ids."""
+    has_text = result.text or len(result.tokens) < 2
+    return printable(result.text).replace("\n", "\\n") if has_text else json.dumps(result.tokens)
 
 
 def _to_json(line: int, result: Result, plain: Result | None) -> dict[str, object]:
@@ -111,8 +128,3 @@ def _to_json(line: int, result: Result, plain: Result | None) -> dict[str, objec
     if plain is not None:
         fields |= {"identical": result.tokens == plain.tokens, "plain_seconds": plain.seconds}
     return fields
-
-
-def _print_trace(generator: "Generator", result: Result, console: Console) -> None:
-    for line in display.trace(result, generator._text, generator._target.config.eos):
-        console.print(line, soft_wrap=True)

@@ -1,5 +1,6 @@
 """Picks the command, and turns what can go wrong into one line and an exit status."""
 
+import contextlib
 import importlib
 import logging
 import os
@@ -9,12 +10,17 @@ from collections.abc import Sequence
 import speculative
 from speculative.errors import Error, first_line, logger
 from speculative.options import suggestion
+from speculative.traces import printable
 
 COMMANDS = {
     "generate": "Decode text with a target and a drafter.",
+    "evaluate": "Decode a task plainly and speculatively, and score it.",
+    "reproduce": "Make the paper's tables and figures.",
+    "plan": "Check whether a pair fits on a TPU slice, without one.",
     "tune": "Measure drafts on your text and hardware, and write the best settings.",
     "ngram": "Count a unigram or bigram drafter from a text file.",
 }
+_OUT_OF_MEMORY = "Out of memory; use a smaller model, batch_size or max_input_tokens."
 
 
 class _Warnings(logging.Handler):
@@ -25,6 +31,16 @@ class _Warnings(logging.Handler):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    status = _run(argv)
+    if status and "jax" in sys.modules and argv is None:
+        # An orderly exit would wait for a running loop, or for hosts that are waiting for this one.
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+        os._exit(status)
+    return status
+
+
+def _run(argv: Sequence[str] | None) -> int:
     handler = _Warnings()
     logger.addHandler(handler)
     logger.propagate = False
@@ -38,7 +54,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _fail("Interrupted.", status=130)
     except MemoryError:
-        return _fail("Out of memory; use a smaller model, batch_size or max_input_tokens.")
+        return _fail(_OUT_OF_MEMORY)
+    except RuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):  # As XLA reports it.
+            raise
+        return _fail(_OUT_OF_MEMORY)
     except OSError as error:
         # Python flushes standard output again at exit, which would fail the same way.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -50,7 +70,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _fail(message: str, status: int = 1) -> int:
-    print("error:", *message.split(), file=sys.stderr)
+    print("error:", *map(printable, message.split()), file=sys.stderr)
     return status
 
 
@@ -58,7 +78,7 @@ def _dispatch(argv: list[str]) -> None:
     name = argv[0] if argv else "--help"
     if name in ("--help", "-h", "help"):
         print("Exact speculative decoding in JAX.\n\nusage: speculative COMMAND [flags]\n")
-        print("\n".join(f"  {command:10}{about}" for command, about in COMMANDS.items()))
+        print("\n".join(f"  {command:11}{about}" for command, about in COMMANDS.items()))
         print("\n`speculative COMMAND --help` lists a command's flags.")
     elif name == "--version":
         print(speculative.__version__)

@@ -1,4 +1,4 @@
-"""Merges gin and flags. Gin's `load.*` and `generate.*` are the keywords of those two calls."""
+"""Merges gin and flags. Gin's names are `load.*`, `generate.*` and `evaluate.*`."""
 
 import ast
 import contextlib
@@ -20,31 +20,71 @@ _PACKAGE = Path(__file__).parents[1]
 # A wheel has the configs inside the package, and a checkout beside it.
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
+LOAD_DEFAULTS = {
+    "target": None, "draft": "auto", "kernels": "auto", "dtype": None, "vocabulary": None,
+    "model_parallel": None,
+}  # fmt: skip
 _KEYWORDS = {
-    "load": ("target", "draft", "kernels", "dtype", "vocabulary"),
+    "load": tuple(LOAD_DEFAULTS),
     "generate": tuple(field.name for field in dataclasses.fields(Options)),
-}
+    "evaluate": (
+        "task", "split", "module_import", "input", "field", "reference_field", "prefix", "limit",
+        "output_dir",
+    ),
+}  # fmt: skip
 for _name in _KEYWORDS:
     gin.register(_name, module="speculative")(lambda **keywords: None)
 gin.add_config_file_search_path(str(CONFIGS))
 
+Calls = dict[str, dict[str, Any]]  # Keywords, by the name of the call that takes them.
 
-def resolve(arguments: Arguments) -> tuple[dict[str, Any], Options]:
-    """The keywords of `load`, and the checked options of `generate`."""
+
+def read(arguments: Arguments) -> Calls:
+    """Only what was given, by a flag or else by gin."""
     flags = dict(arguments.flags)
     with contextlib.suppress(KeyError, ValueError):
         flags["gamma"] = int(flags["gamma"])
     bound = _read_gin(flags.get("gin_file", []), flags.get("gin_bindings", []))
-    load, generate = (
-        bound[call] | {name: flags[name] for name in names if name in flags}
+    calls = {
+        call: bound[call] | {name: flags[name] for name in names if name in flags}
         for call, names in _KEYWORDS.items()
-    )
+    }
     if flags.get("lenience", 1) != 1 and "verifier" not in flags:
-        generate.pop("verifier", None)  # The flag selects `token`, and flags win over gin.
-    options = Options(**generate)
-    if "target" not in load:
+        calls["generate"].pop("verifier", None)  # The flag selects `token`, and flags win.
+    Options(**calls["generate"])
+    if "target" not in calls["load"]:
         raise Error("No target was named; add --target google-t5/t5-small, or a gin_file.")
-    return load, options
+    return calls
+
+
+def resolve(arguments: Arguments) -> tuple[dict[str, Any], Options]:
+    """The keywords of `load`, and the checked options of `generate`."""
+    calls = read(arguments)
+    return calls["load"], Options(**calls["generate"])
+
+
+def identity(calls: Calls) -> dict[str, Any]:
+    """The settings as plain values. A drafter object stands as the gin lines that make it."""
+    values = {name: value for keywords in calls.values() for name, value in keywords.items()}
+    return {name: value if _is_literal(value) else _own_lines() for name, value in values.items()}
+
+
+def to_gin(calls: Calls) -> str:
+    """A config that gives these settings with no other file."""
+    values = {f"{call}.{name}": value for call in calls for name, value in calls[call].items()}
+    literal = [f"{name} = {value!r}" for name, value in values.items() if _is_literal(value)]
+    return "\n".join([*(_own_lines() if len(literal) < len(values) else ()), *literal, ""])
+
+
+def _is_literal(value: Any) -> bool:
+    return isinstance(value, str | int | float | list | tuple | None)
+
+
+def _own_lines() -> list[str]:
+    """The user's imports and bindings, and the reference to their drafter."""
+    lines = gin.config_str(max_line_length=10**6).splitlines()
+    ours = re.compile(rf"#|$|(speculative\.)?({'|'.join(_KEYWORDS)})\.(?!draft = )")
+    return [line for line in lines if not ours.match(line)]
 
 
 def _read_gin(files: list[str], bindings: list[str]) -> dict[str, dict[str, Any]]:
@@ -62,7 +102,7 @@ def _read_gin(files: list[str], bindings: list[str]) -> dict[str, dict[str, Any]
         bound = {call: gin.get_bindings(f"speculative.{call}") for call in _KEYWORDS}
     except Exception as error:  # Gin passes on whatever an import or a constructor raises.
         if unknown := re.search(r"No configurable matching (?:reference )?'@?([^'(]+)", str(error)):
-            remedy = "use load, generate, or a name that a gin file imports."
+            remedy = "use load, generate, evaluate, or a name that a gin file imports."
             raise Error(f"There is no gin name {unknown[1]}; {remedy}") from error
         place = re.search(r'In file "(.+)", line (\d+)', str(error))
         where = f" at line {place[2]} of {place[1]}" if place else ""

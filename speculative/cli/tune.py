@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from speculative.cli import flags, settings
 from speculative.cli.inputs import open_inputs
 from speculative.errors import Error
-from speculative.options import MAX_GAMMA, Options, require_whole
+from speculative.options import MAX_GAMMA, Options, require, require_whole
 
 if TYPE_CHECKING:
     from speculative.evaluation.tuning import Tuning
@@ -35,6 +35,7 @@ FLAGS = (
 
 def run(arguments: flags.Arguments) -> None:
     load, options = settings.resolve(arguments)
+    require("num_beams", options.num_beams, options.num_beams == 1, "1 for tune")
     options = dataclasses.replace(options, batch_size=options.batch_size or 1)
     max_gamma = arguments.flags.get("max_gamma", 8)
     require_whole("max_gamma", max_gamma, 1, MAX_GAMMA)
@@ -82,6 +83,6 @@ def _gin(load: dict[str, Any], options: Options) -> str:
     """The settings that the measurement holds for."""
     defaults = vars(Options())
     generate = {k: v for k, v in vars(options).items() if k == "gamma" or v != defaults[k]}
-    lines = [f"load.{name} = {value!r}" for name, value in load.items()]
-    lines += [f"generate.{name} = {value!r}" for name, value in generate.items()]
-    return "\n".join(["# Written by `speculative tune`.", *lines, ""])
+    return "# Written by `speculative tune`.\n" + settings.to_gin(
+        {"load": load, "generate": generate}
+    )

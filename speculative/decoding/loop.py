@@ -1,6 +1,8 @@
 """Speculative decoding: propose, score, verify, commit, until every row has ended."""
 
 import enum
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,16 +29,20 @@ class Decoder(struct.PyTreeNode):
     costs: pacing.Costs | None = struct.field(pytree_node=False)  # With these, γ is only a cap.
 
 
-def step(decoder: Decoder, state: State) -> State:
+def scored_step(decoder: Decoder, state: State) -> tuple[State, Array]:
     """One block: between 1 and γ + 1 new tokens in each live row, for one pass of the target."""
     draft, drafter_state = propose(decoder, state)  # x_1 … x_γ, drawn from q_1 … q_γ
     logits, target_state = score(decoder, state, draft)  # p_1 … p_{γ+1}
     n, token = verify(decoder, state, draft, logits)
     state = _flag_nan(state.replace(target=target_state, drafter=drafter_state), logits, n)
-    return commit(state, draft, n, token, decoder.eos)
+    return commit(state, draft, n, token, decoder.eos), logits
 
 
-def run(decoder: Decoder, state: State, max_blocks: Array, stragglers: Array) -> State:
+def step(decoder: Decoder, state: State) -> State:
+    return scored_step(decoder, state)[0]
+
+
+def run(decoder: Any, state: Any, max_blocks: Any, stragglers: Any, step: Callable = step) -> Any:
     """Steps until only `stragglers` rows are live, the buffers are full, or `max_blocks`."""
 
     def goes_on(carry: tuple[Array, State]) -> Array:
@@ -132,9 +138,7 @@ def verify(decoder: Decoder, state: State, draft: Proposal, logits: Array) -> tu
 
     if sampling.greedy or decoder.verifier == "coupled":
         # The target's token at a position depends on the seed alone, so the draft must match it.
-        positions = state.length[:, None] + jnp.arange(width)
-        keys = jax.vmap(lambda at: _keys(state, _Use.COUPLED, at), 1, 1)(positions)
-        own = sampling.draw(logits, keys).token
+        own = _own_tokens(decoder, state, x, logits)
         agrees = x == own[:, :-1]
         if decoder.lenience is not None:  # p(x) ≥ l · max p
             chosen = jnp.take_along_axis(logits[:, :-1], draft.tokens[..., None], -1)[..., 0]
@@ -149,6 +153,26 @@ def verify(decoder: Decoder, state: State, draft: Proposal, logits: Array) -> tu
     verifier = jax.vmap(verifiers.BY_NAME[decoder.verifier])
     n, weights = verifier(x, p, q, uniforms(_keys(state, _Use.ACCEPT, state.calls)), *lenience)
     return n, argmax(jnp.log(weights) + gumbel(_keys(state, _Use.CORRECT, state.calls), vocab))
+
+
+def _own_tokens(decoder: Decoder, state: State, x: Array, logits: Array) -> Array:
+    """The target's token at each position, or at least up to the first that differs from x."""
+    batch, width, _ = logits.shape
+
+    def draw(i: Array, logits: Array) -> Array:
+        return decoder.sampling.draw(logits, _keys(state, _Use.COUPLED, state.length + i)).token
+
+    if decoder.sampling.greedy or not (decoder.costs and decoder.costs.skips_unused):
+        return jax.vmap(draw, (0, 1), 1)(jnp.arange(width), logits)
+
+    # On a CPU, noise for the positions that are never reached would be a twentieth of a block.
+    def advance(carry: tuple) -> tuple:
+        i, own, agrees = carry
+        token = draw(i, logits[:, i])
+        return i + 1, own.at[:, i].set(token), agrees & (i < width - 1) & (token == x[:, i])
+
+    first = (0, jnp.zeros((batch, width), jnp.int32), state.live)
+    return jax.lax.while_loop(lambda carry: carry[2].any(), advance, first)[1]
 
 
 def _flag_nan(state: State, logits: Array, n: Array) -> State:

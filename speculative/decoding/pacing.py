@@ -5,6 +5,7 @@ never looks at the token that it is about, so the output's distribution is untou
 """
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,6 +20,8 @@ _PRIOR_ACCEPTED, _PRIOR_TRIED = 1.5, 2.0  # What is believed of a drafter before
 _MEMORY = 0.95  # Per block. As evidence fades, a drafter that was given up on is tried again.
 _ROW_COST = 0.09  # Attention and sampling for `free_rows` more tokens, in target steps.
 _WIDEST = 9
+_DEEPEST_TREE = 4
+_TREE_MARGIN = 1.05  # By default, a tree must promise this much over plain beam search.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +47,24 @@ class Costs:
         alpha = 0.97 if self.skips_unused else 0.8
         times = self.block(gammas, batch, batch * (gammas + 1))
         return int(np.argmax(theory.expected_tokens(alpha, gammas) / times))
+
+    def best_tree(
+        self, batch: int, beams: int, width: int | None, gamma: int | None
+    ) -> tuple[int, int]:
+        """The draft's width U and γ for beam search, where the user has not fixed them."""
+
+        def rate(tree: tuple[int, int]) -> float:
+            u, depth = tree
+            # The chance that a step stays inside the tree, fitted to T5-small against T5-large.
+            stays = 1 - 0.55 * (beams / u) ** 1.2
+            drafting = (depth + 0.5) * self.draft * self._pass(2 * batch * u) if depth else 0
+            time = drafting + self._pass(batch * (beams + u * depth))
+            return float(theory.expected_tokens(stays, depth)) / time / _TREE_MARGIN ** (depth > 0)
+
+        widths = [width] if width else [beams * halves // 2 for halves in (2, 3, 4, 6, 8)]
+        # Naming a width asks for a tree.
+        depths = [gamma] if gamma is not None else range(bool(width), _DEEPEST_TREE + 1)
+        return max(itertools.product(widths, depths), key=rate)
 
 
 class Record(NamedTuple):

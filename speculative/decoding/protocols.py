@@ -24,6 +24,13 @@ class Inputs(NamedTuple):
     prefix_length: Int[Array, " batch"]
 
 
+class Tree(NamedTuple):
+    """Lets a cache's slots hold a tree of tokens, in which a parent comes before its children."""
+
+    mask: Bool[Array, "batch n capacity"]  # The slots of each token's ancestors, and its own.
+    positions: Int[Array, "batch capacity"]  # Each slot's position in its sequence.
+
+
 class Model(Protocol):
     @property
     def vocab_size(self) -> int: ...
@@ -41,11 +48,22 @@ class Model(Protocol):
         position: Int[Array, " batch"],
         count: Int[Array, " batch"],
         last_only: bool = False,
+        tree: Tree | None = None,
     ) -> tuple[Float[Array, "batch n vocab"], Any]:
         """Logits after each of the first `count` tokens, or after the last of those alone.
 
-        A row's tokens start at its `position`; passing a smaller one rolls the row back.
+        A row's tokens start at its `position`; passing a smaller one rolls the row back. With a
+        `tree`, that is only where they are stored, and no earlier slot may be unwritten.
         """
+
+    def keep(
+        self,
+        state: Any,
+        slots: Int[Array, "batch n"],
+        position: Int[Array, " batch"],
+        count: Int[Array, " batch"],
+    ) -> Any:
+        """Moves the first `count` of those cache entries to `position` and on."""
 
 
 class Draw(NamedTuple):

@@ -7,12 +7,27 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from speculative.decoding.protocols import Draw
 
+_CHUNK = 128
+
 
 def argmax(scores: Float[Array, "... vocab"]) -> Int[Array, "..."]:
     """The first of the highest scores. Two vectorised passes are 5× `jnp.argmax` on XLA:CPU."""
     last = scores.shape[-1] - 1
     ids = jnp.arange(last + 1, dtype=jnp.float32)
     return jnp.where(scores == scores.max(-1, keepdims=True), ids, last).min(-1).astype(jnp.int32)
+
+
+def top_k(scores: Float[Array, "batch size"], k: int) -> tuple[Array, Int[Array, "batch k"]]:
+    """`lax.top_k`, ties included, searching only the k chunks with the highest peaks."""
+    batch, size = scores.shape
+    if size <= k * _CHUNK:
+        return tuple(jax.lax.top_k(scores, k))  # type: ignore[return-value]
+    padded = jnp.pad(scores, ((0, 0), (0, -size % _CHUNK)), constant_values=-jnp.inf)
+    chunks = padded.reshape(batch, -1, _CHUNK)
+    chosen = jnp.sort(jax.lax.top_k(chunks.max(-1), k)[1], -1)
+    candidates = jnp.take_along_axis(chunks, chosen[..., None], 1)
+    values, at = jax.lax.top_k(candidates.reshape(batch, -1), k)
+    return values, jnp.take_along_axis(chosen, at // _CHUNK, 1) * _CHUNK + at % _CHUNK
 
 
 def gumbel(keys: PRNGKeyArray, size: int) -> Float[Array, "... size"]:
@@ -79,8 +94,8 @@ class Sampling(struct.PyTreeNode):
         return Draw(argmax(scores), self.distribution(logits), confidence)
 
 
-def fit_vocabulary(logits: Float[Array, "batch any"], size: int) -> Float[Array, "batch size"]:
+def fit_vocabulary(logits: Float[Array, "... any"], size: int) -> Float[Array, "... size"]:
     """A draft's logits over the target's ids, which may be padded to another length."""
     missing = max(0, size - logits.shape[-1])
-    logits = logits[:, :size].astype(jnp.float32)
-    return jnp.pad(logits, ((0, 0), (0, missing)), constant_values=-jnp.inf)
+    logits = logits[..., :size].astype(jnp.float32)
+    return jnp.pad(logits, [(0, 0)] * (logits.ndim - 1) + [(0, missing)], constant_values=-jnp.inf)

@@ -29,6 +29,10 @@ class State(struct.PyTreeNode):
     target: Any
     drafter: Any
 
+    def report(self) -> "State":
+        """What the host reads."""
+        return self.replace(key=None, record=None, target=None, drafter=None)
+
 
 def start(
     target: Model,
@@ -62,7 +66,7 @@ def start(
 
 def is_cramped(state: State, gamma: int) -> Bool[Array, ""]:
     """Whether the next block might not fit in the buffers. It takes NumPy arrays too."""
-    capacity = state.tokens.shape[1]
+    capacity = state.tokens.shape[-1]
     return (state.live & (state.length + gamma + 1 > capacity) & (state.end > capacity)).any()
 
 

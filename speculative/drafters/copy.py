@@ -76,6 +76,10 @@ class CopyOr(struct.PyTreeNode):
     def cost(self) -> float:
         return getattr(self.other, "cost", 0.0)
 
+    @property
+    def tree_model(self) -> Any:
+        return getattr(self.other, "tree_model", None)
+
     def init(self, inputs: Inputs, capacity: int) -> tuple[Array, Any]:
         return CopyDrafter().init(inputs, capacity), self.other.init(inputs, capacity)
 

@@ -25,6 +25,11 @@ class ModelDrafter(struct.PyTreeNode):
     model: Model
     cost: float = struct.field(pytree_node=False)
 
+    @property
+    def tree_model(self) -> Model:
+        """What grows the tree in beam search."""
+        return self.model
+
     def init(self, inputs: Inputs, capacity: int) -> _State:
         return _State(self.model.prefill(inputs, capacity), inputs.prefix_length - 1)
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from speculative.decoding.protocols import Context, Inputs, Proposal
 from speculative.drafters.ngram_table import NgramTable
-from speculative.drafters.stepwise import draft_stepwise
+from speculative.drafters.stepwise import STEP_OVERHEAD, draft_stepwise
 
 
 class NgramDrafter(struct.PyTreeNode):
@@ -21,6 +21,8 @@ class NgramDrafter(struct.PyTreeNode):
     successors: Int[Array, " pairs"]
     pair_logits: Float[Array, " pairs"]
     most_successors: int = struct.field(pytree_node=False)
+
+    cost = STEP_OVERHEAD
 
     @classmethod
     def from_table(cls, table: NgramTable) -> Self:

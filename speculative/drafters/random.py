@@ -5,10 +5,12 @@ from flax import struct
 from jaxtyping import Array
 
 from speculative.decoding.protocols import Context, Inputs, Proposal
-from speculative.drafters.stepwise import draft_stepwise
+from speculative.drafters.stepwise import STEP_OVERHEAD, draft_stepwise
 
 
 class RandomDrafter(struct.PyTreeNode):
+    cost = STEP_OVERHEAD
+
     def init(self, inputs: Inputs, capacity: int) -> None:
         return None
 

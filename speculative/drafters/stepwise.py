@@ -12,6 +12,8 @@ from speculative.decoding.protocols import Context, Proposal
 # (state, i, previous token[batch], active[batch]) -> (logits for token i, state)
 Predict = Callable[[Any, Array, Array, Array], tuple[Array, Any]]
 
+STEP_OVERHEAD = 0.01  # A step's sampling and bookkeeping, in target steps.
+
 
 def tokens_at(context: Context, position: Array, width: int = 1) -> Array:
     """`width` committed tokens of each row, from its `position` on."""

@@ -1,1 +1,1 @@
-"""Measures drafters: how often they agree with the target, and what they cost."""
+"""Measures a pair of models: on a task, against the paper's formula, or on a TPU not yet rented."""

@@ -3,38 +3,73 @@
 import dataclasses
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from speculative import progress
 from speculative.decoding import acceptance, loop
 from speculative.decoding.protocols import Proposal
 from speculative.decoding.state import State
 from speculative.generator import Generator
+from speculative.kernels.layout import to_host
+from speculative.models.network import Network
 from speculative.options import Options
 from speculative.running.batching import Batch, Prompt, batches
 
+ALPHA_TOKENS = 10_000  # As in the paper.
+_ALPHA_BATCH, _LONG = 16, 256
 _REPEATS = 7
 _DRAFT_STEPS = 4
+
+
+class Overlaps(NamedTuple):
+    sums: np.ndarray  # [prompts, drafters, leniences]
+    positions: np.ndarray  # [prompts]
+
+
+class AlphaMeter:
+    """Measures several generators' drafters along one decode of the target that they share."""
+
+    def __init__(self, generators: Sequence[Generator]) -> None:
+        panel: Any = acceptance.Panel(tuple(g._drafter for g in generators if g._drafter))
+        self._generator = Generator(generators[0]._target, panel, None)
+
+    def measure(self, batch: Batch, options: Options, leniences: Sequence[float]) -> Overlaps:
+        options = dataclasses.replace(options, gamma=1, lenience=1.0, num_beams=1)
+        job = self._generator._job(batch, options)
+        arguments = (job.decoder, job.start(options.max_new_tokens), np.array(leniences, "f4"))
+        program = self._generator._programs.get(acceptance.overlap, *arguments)
+        return Overlaps(*(array[: len(batch.prompts)] for array in to_host(program(*arguments))))
+
+
+def in_turn(prompts: Sequence[Prompt], target: Network) -> Iterator[Batch]:
+    """Batches in the prompts' own order, so that stopping early does not favour long ones."""
+    size = _ALPHA_BATCH // (2 if max(len(prompt.tokens) for prompt in prompts) > _LONG else 1)
+    for first in range(0, len(prompts), size):
+        yield from batches(prompts[first : first + size], size, target)
 
 
 def measure_alpha(
     generator: Generator, prompts: Sequence[Prompt], options: Options
 ) -> tuple[float, int]:
     """α, and the number of the target's tokens that it is the mean over."""
-    options = dataclasses.replace(options, gamma=1)
-    total, positions = 0.0, 0
-    for batch in batches(prompts, None, generator._target):
-        job = generator._job(batch, options)
-        arguments = (generator._decoder(options, batch.size), job.start(options.max_new_tokens))
-        overlap, counted = generator._programs.get(acceptance.overlap, *arguments)(*arguments)
-        total, positions = total + float(overlap), positions + int(counted)
+    meter, total, positions = AlphaMeter([generator]), 0.0, 0
+    with progress.bar("Measuring α", ALPHA_TOKENS) as advance:
+        for batch in in_turn(prompts, generator._target):
+            sums, counted = meter.measure(batch, options, [options.lenience])
+            total, positions = total + float(sums.sum()), positions + int(counted.sum())
+            advance(counted.sum())
+            if positions >= ALPHA_TOKENS:
+                break
     return total / max(positions, 1), positions
 
 
 class StepCosts(NamedTuple):
+    seconds: float  # A target step.
     c: float  # A drafted token, in target steps.
     v: dict[int, float]  # By γ: scoring γ + 1 tokens, in target steps.
 
@@ -43,9 +78,9 @@ def measure_costs(
     generator: Generator, batch: Batch, options: Options, gammas: Sequence[int]
 ) -> StepCosts:
     """Times each part of a block alone, taking turns, and keeps the medians."""
-    options = dataclasses.replace(options, gamma=_DRAFT_STEPS, max_new_tokens=_DRAFT_STEPS + 1)
-    decoder = generator._decoder(options, batch.size)
-    state = generator._job(batch, options).start()
+    steps = {"gamma": _DRAFT_STEPS, "max_new_tokens": _DRAFT_STEPS + 1, "num_beams": 1}
+    job = generator._job(batch, dataclasses.replace(options, **steps))  # type: ignore[arg-type]
+    decoder, state = job.decoder, job.start()
 
     def compiled(function: Callable, **static: int) -> Callable:
         return generator._programs.get(function, decoder, state, donate=(1,), **static)
@@ -57,10 +92,12 @@ def measure_costs(
         for part, program in parts.items():
             began = time.perf_counter()
             state, output = jax.block_until_ready(program(decoder, state))
-            steps = max(1, int(output.count.max())) if part == "draft" else 1
-            times[part].append((time.perf_counter() - began) / steps)
-    cost = {part: statistics.median(times[part]) / statistics.median(times[0]) for part in parts}
-    return StepCosts(cost["draft"], {gamma: cost[gamma] for gamma in gammas})
+            seconds = time.perf_counter() - began
+            tokens = max(1, int(to_host(output.count).max())) if part == "draft" else 1
+            times[part].append(seconds / tokens)
+    step = statistics.median(times[0])
+    cost = {part: statistics.median(times[part]) / step for part in parts}
+    return StepCosts(step, cost["draft"], {gamma: cost[gamma] for gamma in gammas})
 
 
 def _score(decoder: loop.Decoder, state: State, *, gamma: int) -> tuple[State, Any]:

@@ -39,11 +39,11 @@ class _Totals:
 
 
 def tune(generator: Generator, inputs: Sequence[Input], options: Options, max_gamma: int) -> Tuning:
-    prompts = list(generator._prompts(inputs, options))
+    prompts = generator._prompts(inputs, options)
     groups = list(batches(prompts, options.batch_size, generator._target))
     fixed = range(1, max_gamma + 1)
     alpha, positions = measure_alpha(generator, prompts, options)
-    c, v = measure_costs(generator, groups[len(groups) // 2], options, fixed)
+    _, c, v = measure_costs(generator, groups[len(groups) // 2], options, fixed)
 
     totals: dict[int | str, _Totals] = {gamma: _Totals() for gamma in (0, *fixed, "auto")}
     with progress.bar("Timing", len(groups) * len(totals)) as advance:

@@ -8,32 +8,60 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from speculative.errors import Error, logger
 from speculative.kernels import native, xla
+from speculative.kernels.layout import Layout
 from speculative.kernels.operands import Activation, Cache, Norm, Packed, Span
 
 __all__ = [
-    "Activation", "Backend", "Cache", "Norm", "Packed", "Span",
-    "attend", "choose_backend", "linear", "write",
+    "Activation", "Backend", "Cache", "Layout", "Norm", "Packed", "Span",
+    "attend", "choose_backend", "keep", "linear", "pin", "write",
 ]  # fmt: skip
 
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
-    """Which kernels run a model, and the precision of its matrices."""
+    """Which kernels run a model, the precision of its matrices, and its mesh if it has one."""
 
     native: bool = False
     dtype: str = "float32"
+    layout: Layout | None = None
+
+    @property
+    def platform(self) -> str:
+        return self.layout.mesh.devices.flat[0].platform if self.layout else jax.default_backend()
+
+    @property
+    def replicas(self) -> int:
+        """Copies of the model, between which a batch is shared."""
+        return self.layout.mesh.shape["data"] if self.layout else 1
+
+    def by_rows(self, activations: Array) -> Array:
+        """Splits them by the batch alone."""
+        return self.layout.constrain(activations, "batch") if self.layout else activations
 
     def empty_caches(
         self, layers: int, batch: int, capacity: int, heads: int, size: int
     ) -> list[Cache]:
         if self.native:
             return native.empty_caches(layers, batch, capacity, heads, size)
-        return xla.empty_caches(layers, batch, capacity, heads, size, jnp.dtype(self.dtype))
+        zeros = jnp.zeros((batch, heads, capacity, size), self.dtype)
+        return [Cache(zeros, zeros, native=False, layout=self.layout)] * layers
+
+
+def pin(tree: Any, layout: Layout) -> Any:
+    """Gives a program's outputs the one sharding that the next program is compiled for."""
+
+    def pinned(node: Any) -> Any:
+        if isinstance(node, Cache) and node.layout is not None:
+            return node.layout.constrain(node, "batch", "heads")
+        return layout.constrain(node, *["batch"][: node.ndim])
+
+    return jax.tree.map(pinned, tree, is_leaf=lambda node: isinstance(node, Cache))
 
 
 def choose_backend(kernels: str, dtype: str | None, platform: str) -> Backend:
@@ -90,6 +118,11 @@ def write(
     return (native if cache.native else xla).write(cache, keys, values, span)
 
 
+def keep(cache: Cache, slots: Int[Array, "batch n"], span: Span) -> Cache:
+    """Moves the entries at `slots` to the span, in place."""
+    return (native if cache.native else xla).keep(cache, slots, span)
+
+
 def attend(
     queries: Float[Array, "batch n heads size"],
     cache: Cache,
@@ -99,7 +132,7 @@ def attend(
     bias: Float[Array, "heads distances"] | None = None,
     scale: float = 1.0,
 ) -> Float[Array, "batch n heads size"]:
-    """Attention to the first `length` keys, or without it to those up to each query's own.
+    """Attention to the first `length` keys, or without it to each query's ancestors and itself.
 
     `bias` is indexed by key position minus query position, with 0 in the middle; its ends hold
     for all greater distances.

@@ -6,6 +6,7 @@ import typing
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
@@ -15,6 +16,7 @@ from speculative.kernels import build
 from speculative.kernels.operands import Activation, Cache, Norm, Packed, Span
 
 _ABSENT = np.zeros(0, np.float32)
+_NO_TREE = (np.zeros(0, bool), np.zeros(0, np.int32))
 
 
 @functools.cache
@@ -29,7 +31,7 @@ def library() -> ctypes.CDLL:
     loaded.speculative_pack.argtypes = [
         ctypes.c_void_p, *[ctypes.c_int64] * 5, ctypes.c_void_p, ctypes.c_void_p
     ]  # fmt: skip
-    for operation in ("linear", "write", "attend", "allocate"):
+    for operation in ("linear", "write", "keep", "attend", "allocate"):
         name = f"speculative_{operation}"
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(loaded[name]), platform="cpu")
     return loaded
@@ -80,11 +82,23 @@ def empty_caches(layers: int, batch: int, capacity: int, heads: int, size: int) 
     return [Cache(k, v, native=True) for k, v in zip(buffers[::2], buffers[1::2], strict=True)]
 
 
-def write(cache: Cache, keys: Array, values: Array, span: Span) -> Cache:
+def _extent(span: Span) -> tuple[Array, Array]:
+    return jnp.broadcast_to(span.position, span.count.shape), span.count
+
+
+def _update(operation: str, cache: Cache, *operands: Array) -> Cache:
     shapes = [_floats(*cache.keys.shape), _floats(*cache.values.shape)]
-    call = jax.ffi.ffi_call("speculative_write", shapes, input_output_aliases={0: 0, 1: 1})
-    keys, values = call(cache.keys, cache.values, keys, values, span.position, span.count)
+    call = jax.ffi.ffi_call(f"speculative_{operation}", shapes, input_output_aliases={0: 0, 1: 1})
+    keys, values = call(cache.keys, cache.values, *operands)
     return Cache(keys, values, native=True)
+
+
+def write(cache: Cache, keys: Array, values: Array, span: Span) -> Cache:
+    return _update("write", cache, keys, values, *_extent(span))
+
+
+def keep(cache: Cache, slots: Array, span: Span) -> Cache:
+    return _update("keep", cache, slots, *_extent(span))
 
 
 def attend(
@@ -94,10 +108,10 @@ def attend(
         queries,
         cache.keys,
         cache.values,
-        span.position,
-        span.count,
+        *_extent(span),
         span.count if length is None else length,
         _or_absent(bias),
+        *(span.tree if span.tree is not None and length is None else _NO_TREE),
         causal=np.bool_(length is None),
         scale=np.float32(scale),
     )

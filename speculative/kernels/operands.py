@@ -2,8 +2,12 @@
 
 from typing import Literal, NamedTuple
 
+import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, Int
+
+from speculative.decoding.protocols import Tree
+from speculative.kernels.layout import Layout
 
 # `gated_gelu` takes two matrices and gives one output: gelu(x @ first) * (x @ second).
 Activation = Literal["none", "relu", "gelu", "gated_gelu"]
@@ -24,8 +28,16 @@ class Span(struct.PyTreeNode):
     makes padding, finished rows and short drafts free.
     """
 
-    position: Int[Array, " batch"]
+    position: Int[Array, " #batch"]  # One for all rows saves XLA a bias for each.
     count: Int[Array, " batch"]
+    tree: Tree | None = None
+
+    def positions(self, n: int) -> Int[Array, "#batch n"]:
+        """Of the block's tokens in their sequences."""
+        slots = self.position[:, None] + jnp.arange(n)
+        if self.tree is None:
+            return slots
+        return jnp.take_along_axis(self.tree.positions, slots, 1, mode="clip")
 
 
 class Cache(struct.PyTreeNode):
@@ -34,6 +46,7 @@ class Cache(struct.PyTreeNode):
     keys: Array
     values: Array
     native: bool = struct.field(pytree_node=False)
+    layout: Layout | None = struct.field(pytree_node=False, default=None)
 
 
 class Packed(struct.PyTreeNode):

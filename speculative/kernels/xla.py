@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from speculative.kernels.operands import Activation, Cache, Norm, Span
@@ -55,15 +54,6 @@ def linear(
     return [y if residual is None else y + residual, *others]
 
 
-def empty_caches(
-    layers: int, batch: int, capacity: int, heads: int, size: int, dtype: DTypeLike
-) -> list[Cache]:
-    shape = (batch, heads, capacity, size)
-    return [
-        Cache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), native=False) for _ in range(layers)
-    ]
-
-
 def write(cache: Cache, keys: Array, values: Array, span: Span) -> Cache:
     if keys.shape[1] == 1:
         # XLA:CPU rewrites a scatter of one token into a form that copies the whole cache.
@@ -79,18 +69,29 @@ def write(cache: Cache, keys: Array, values: Array, span: Span) -> Cache:
 
     into_cache = jax.vmap(jax.vmap(into_head, in_axes=(0, 1, None)))
     keys, values = into_cache(cache.keys, keys, slots), into_cache(cache.values, values, slots)
-    return Cache(keys, values, native=False)
+    return cache.replace(keys=keys, values=values)
+
+
+def keep(cache: Cache, slots: Array, span: Span) -> Cache:
+    from_head = jax.vmap(lambda head, slots: head.at[slots].get(mode="clip"), (0, None), 1)
+    moved = (jax.vmap(from_head)(stored, slots) for stored in (cache.keys, cache.values))
+    # Without the barrier the reads are fused into the writes, which then need a copy to read.
+    keys, values = jax.lax.optimization_barrier(tuple(moved))
+    return write(cache, keys, values, span)
 
 
 def attend(
     queries: Array, cache: Cache, span: Span, length: Array | None, bias: Array | None, scale: float
 ) -> Array:
     slots = jnp.arange(cache.keys.shape[2])
-    distance = slots - (span.position[:, None] + jnp.arange(queries.shape[1]))[..., None]
+    tree = span.tree if length is None else None
+    key_positions = slots if tree is None else tree.positions[:, None]
+    distance = key_positions - span.positions(queries.shape[1])[..., None]
     scores = _product(queries.swapaxes(1, 2), cache.keys, 3) * scale
     if bias is not None:
         reach = bias.shape[1] // 2
         scores += bias[:, jnp.clip(distance, -reach, reach) + reach].swapaxes(0, 1)
     visible = distance <= 0 if length is None else slots < length[:, None, None]
+    visible = visible if tree is None else tree.mask
     weights = jax.nn.softmax(jnp.where(visible[:, None], scores, jnp.finfo(jnp.float32).min))
     return _product(weights, cache.values, 2).swapaxes(1, 2)

@@ -84,9 +84,9 @@ class Gpt2(nn.Module):
     def score(
         self, state: list[Cache], tokens: Array, span: Span, last_only: bool
     ) -> tuple[Array, list[Cache]]:
-        positions = span.position[:, None] + jnp.arange(tokens.shape[1])
         x = layers.look_up(self.token_embedder(), tokens)
-        x += layers.look_up(self.position_embedder(), positions)
+        x += layers.look_up(self.position_embedder(), span.positions(tokens.shape[1]))
+        x = self.backend.by_rows(x)
         caches = []
         for layer, cache in zip(self.layers, state, strict=True):
             x, cache = layer(x, cache, span)
@@ -94,3 +94,6 @@ class Gpt2(nn.Module):
         x, count = layers.keep_last(x, span.count) if last_only else (x, span.count)
         norm = _norm(self.decoder_norm, self.config)
         return kernels.linear(x, [self.logits_dense()], count, norm=norm)[0], caches
+
+    def keep(self, state: list[Cache], slots: Array, span: Span) -> list[Cache]:
+        return [kernels.keep(cache, slots, span) for cache in state]

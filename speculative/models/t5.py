@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -28,6 +28,7 @@ class T5Config:
     scale_output: bool  # By 1/√embed, for an output matrix that was trained tied to the embedding.
     buckets: int = 32
     max_distance: int = 128
+    position_table_per_layer: bool = False  # As in T5X's `scalable_t5`; else one for each stack.
     epsilon: float = 1e-6
     eos: int = 1
     start: int = 0
@@ -104,16 +105,31 @@ class Mlp(nn.Module):
         return kernels.linear(hidden, [wo], count, residual=x)[0]
 
 
+def _position_table(config: T5Config, in_layer: bool) -> layers.Weights | None:
+    """None where this kind of T5 keeps no table."""
+    shape, axes = (config.heads, config.buckets), ("heads", "relpos_buckets")
+    is_here = in_layer == config.position_table_per_layer
+    return layers.Weights("rel_embedding", shape, axes) if is_here else None
+
+
+def _position_bias(table: layers.Weights | None, config: T5Config, two_way: bool) -> Any:
+    buckets = distance_buckets(config.buckets, config.max_distance, two_way)
+    return None if table is None else table()[:, buckets]
+
+
 class EncoderLayer(nn.Module):
     config: T5Config
 
     def setup(self) -> None:
+        self.relpos_bias = _position_table(self.config, in_layer=True)
         self.pre_attention_layer_norm = layers.norm_scale(self.config.embed)
         self.attention = Attention(self.config)
         self.pre_mlp_layer_norm = layers.norm_scale(self.config.embed)
         self.mlp = Mlp(self.config)
 
-    def __call__(self, x: Array, scratch: Cache, span: Span, bias: Array) -> tuple[Array, Cache]:
+    def __call__(self, x: Array, scratch: Cache, span: Span, bias: Any) -> tuple[Array, Cache]:
+        if bias is None:
+            bias = _position_bias(self.relpos_bias, self.config, two_way=True)
         norm = Norm(self.pre_attention_layer_norm(), self.config.epsilon)
         x, scratch = self.attention.to_self(x, norm, scratch, span, bias, span.count)
         norm = Norm(self.pre_mlp_layer_norm(), self.config.epsilon)
@@ -124,6 +140,7 @@ class DecoderLayer(nn.Module):
     config: T5Config
 
     def setup(self) -> None:
+        self.relpos_bias = _position_table(self.config, in_layer=True)
         self.pre_self_attention_layer_norm = layers.norm_scale(self.config.embed)
         self.self_attention = Attention(self.config)
         self.pre_cross_attention_layer_norm = layers.norm_scale(self.config.embed)
@@ -132,8 +149,10 @@ class DecoderLayer(nn.Module):
         self.mlp = Mlp(self.config)
 
     def __call__(
-        self, x: Array, own: Cache, source: Cache, source_length: Array, span: Span, bias: Array
+        self, x: Array, own: Cache, source: Cache, source_length: Array, span: Span, bias: Any
     ) -> tuple[Array, Cache]:
+        if bias is None:
+            bias = _position_bias(self.relpos_bias, self.config, two_way=False)
         norm = Norm(self.pre_self_attention_layer_norm(), self.config.epsilon)
         x, own = self.self_attention.to_self(x, norm, own, span, bias, None)
         norm = Norm(self.pre_cross_attention_layer_norm(), self.config.epsilon)
@@ -142,26 +161,17 @@ class DecoderLayer(nn.Module):
         return self.mlp(x, norm, span.count), own
 
 
-def _position_table(config: T5Config) -> layers.Weights:
-    shape = (config.heads, config.buckets)
-    return layers.Weights("rel_embedding", shape, ("heads", "relpos_buckets"))
-
-
-def _position_bias(table: Array, config: T5Config, two_way: bool) -> Array:
-    return table[:, distance_buckets(config.buckets, config.max_distance, two_way)]
-
-
 class Encoder(nn.Module):
     config: T5Config
 
     def setup(self) -> None:
-        self.relpos_bias = _position_table(self.config)
+        self.relpos_bias = _position_table(self.config, in_layer=False)
         self.layers = [EncoderLayer(self.config) for _ in range(self.config.encoder_layers)]
         self.encoder_norm = layers.norm_scale(self.config.embed)
 
     def __call__(self, x: Array, scratch: Cache, span: Span) -> tuple[Array, Norm]:
         """The output, and the final norm for the next product to apply."""
-        bias = _position_bias(self.relpos_bias(), self.config, two_way=True)
+        bias = _position_bias(self.relpos_bias, self.config, two_way=True)
         for layer in self.layers:
             x, scratch = layer(x, scratch, span, bias)
         return x, Norm(self.encoder_norm(), self.config.epsilon)
@@ -171,7 +181,7 @@ class Decoder(nn.Module):
     config: T5Config
 
     def setup(self) -> None:
-        self.relpos_bias = _position_table(self.config)
+        self.relpos_bias = _position_table(self.config, in_layer=False)
         self.layers = [DecoderLayer(self.config) for _ in range(self.config.decoder_layers)]
         self.decoder_norm = layers.norm_scale(self.config.embed)
         self.logits_dense = layers.matrix(embed=self.config.embed, vocab=self.config.vocab_size)
@@ -185,7 +195,7 @@ class Decoder(nn.Module):
     def __call__(
         self, x: Array, state: T5State, span: Span, last_only: bool
     ) -> tuple[Array, T5State]:
-        bias = _position_bias(self.relpos_bias(), self.config, two_way=False)
+        bias = _position_bias(self.relpos_bias, self.config, two_way=False)
         caches = []
         for layer, own, source in zip(self.layers, state.own, state.source, strict=True):
             x, own = layer(x, own, source, state.source_length, span, bias)
@@ -215,8 +225,8 @@ class T5(nn.Module):
             self.backend.empty_caches, batch=batch, heads=c.heads, size=c.head_size
         )
         scratch, *source = empty(layers=1 + c.decoder_layers, capacity=width)
-        span = Span(jnp.zeros(batch, jnp.int32), inputs.source_length)
-        x = layers.look_up(self.token_embedder(), inputs.source)
+        span = Span(jnp.zeros(1, jnp.int32), inputs.source_length)
+        x = self.backend.by_rows(layers.look_up(self.token_embedder(), inputs.source))
         source = self.decoder.remember(*self.encoder(x, scratch, span), source, span)
         own = empty(layers=c.decoder_layers, capacity=capacity)
         return T5State(own, source, inputs.source_length)
@@ -224,4 +234,8 @@ class T5(nn.Module):
     def score(
         self, state: T5State, tokens: Array, span: Span, last_only: bool
     ) -> tuple[Array, T5State]:
-        return self.decoder(layers.look_up(self.token_embedder(), tokens), state, span, last_only)
+        x = self.backend.by_rows(layers.look_up(self.token_embedder(), tokens))
+        return self.decoder(x, state, span, last_only)
+
+    def keep(self, state: T5State, slots: Array, span: Span) -> T5State:
+        return state._replace(own=[kernels.keep(cache, slots, span) for cache in state.own])

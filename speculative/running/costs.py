@@ -1,10 +1,9 @@
 """Estimates of what decoding costs on this hardware, from which `gamma="auto"` decides."""
 
-import jax
-
 from speculative import host
 from speculative.decoding.pacing import Costs
 from speculative.decoding.protocols import Drafter
+from speculative.drafters.stepwise import STEP_OVERHEAD
 from speculative.kernels import build
 from speculative.models.network import Network
 
@@ -15,12 +14,10 @@ _NATIVE_CORES = 4
 _XLA_CPU_FREE_ROWS = 3.5
 _ACCELERATOR_FREE_ROWS = 128.0  # Operations per byte of a TPU or GPU, rounded down.
 
-_STEP_OVERHEAD = 0.01  # A draft step's sampling and bookkeeping, in target steps.
-
 
 def draft_cost(draft: Network, target: Network) -> float:
     """The paper's c. A step is bound by the bytes that it reads."""
-    return draft.step_bytes() / target.step_bytes() + _STEP_OVERHEAD
+    return draft.step_bytes() / target.step_bytes() + STEP_OVERHEAD
 
 
 def estimate_costs(target: Network, drafter: Drafter) -> Costs:
@@ -29,6 +26,7 @@ def estimate_costs(target: Network, drafter: Drafter) -> Costs:
         cores = min(host.thread_count(), _NATIVE_CORES)
         free_rows = _NATIVE_FREE_ROWS[build.instruction_set()] * weight_bytes * cores
     else:
-        on_cpu = jax.default_backend() == "cpu"
+        on_cpu = target.backend.platform == "cpu"
         free_rows = _XLA_CPU_FREE_ROWS if on_cpu else _ACCELERATOR_FREE_ROWS
+        free_rows *= target.backend.replicas
     return Costs(getattr(drafter, "cost", 0.0), free_rows, skips_unused=target.backend.native)

@@ -4,18 +4,18 @@ The loop starts with room for a typical output, so a large length limit costs no
 outgrow it, or outlast the rest of their batch, move on to a loop of a shape that suits them.
 """
 
-import functools
 import time
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from speculative.decoding import loop, state
+from speculative.decoding import beam_loop, loop, state
 from speculative.errors import Error
+from speculative.kernels.layout import to_host
 from speculative.models.network import Network
-from speculative.running.batching import Batch, bucket, to_inputs
+from speculative.running.batching import Batch, bucket, round_up, to_inputs
 from speculative.running.programs import Programs
 
 _NATIVE_ROOM, _XLA_ROOM = 256, 128  # New tokens. XLA attends to all of it, filled or not.
@@ -29,27 +29,32 @@ class Row(NamedTuple):
     """What has been generated for one prompt."""
 
     tokens: list[int]
-    origin: list[int]
     calls: int
     drafted: int
+    accepted: int
+    origin: list[int]
+    beams: list[tuple[list[int], float]] | None = None  # Best first.
 
 
 class Job:
+    _start: Callable = staticmethod(state.start)
+    _step: Callable = staticmethod(loop.step)
+
     def __init__(
         self,
         programs: Programs,
-        decoder_for: Callable[[int], loop.Decoder],
+        decoder_for: Callable[[int], Any],
         batch: Batch,
         max_new_tokens: int,
         seed: int,
     ) -> None:
         self.seconds = self.prefill_seconds = 0.0  # Without compilation.
-        self.rows = [Row([], [], 0, 0)] * len(batch.prompts)
+        self.rows = [Row([], 0, 0, 0, [])] * len(batch.prompts)
+        self.decoder = decoder_for(batch.size)
         self._programs, self._decoder_for = programs, decoder_for
-        self._decoder = decoder_for(batch.size)
         self._max_new_tokens = max_new_tokens
-        target = self._decoder.target
-        assert isinstance(target, Network)
+        target: Network = self.decoder.target
+        self._backend = target.backend
         self._room = _NATIVE_ROOM if target.backend.native else _XLA_ROOM
         self._inputs = to_inputs(batch, target)
         # For each row of the state, its place in the batch, or −1 for a filler.
@@ -58,14 +63,21 @@ class Job:
         indices = _padded([prompt.index for prompt in batch.prompts], batch.size, 0)
         self._row_arguments = (self._inputs, limits, np.uint32(seed), indices)
 
-    def start(self, room: int = 0) -> state.State:
+    def start(self, room: int = 0) -> Any:
         """Reads the prompts, into buffers that hold at least `room` new tokens."""
         self._room = max(self._room, room)
-        arguments = (self._decoder.target, self._decoder.drafter, *self._row_arguments)
-        start = self._programs.get(state.start, *arguments, capacity=self._capacity())
-        current = self._timed(start, *arguments)
+        arguments = self._start_arguments(*self._row_arguments)
+        current = self._timed(self._start, *arguments, capacity=self._capacity())
         self.prefill_seconds = self.seconds
         return current
+
+    def compile(self) -> tuple[jax.stages.Compiled, jax.stages.Compiled]:
+        """The prefill and the loop, with room for the longest output. Shapes are enough."""
+        self._room = self._max_new_tokens
+        arguments = self._start_arguments(*self._row_arguments)
+        prefill = self._programs.compile(self._start, *arguments, capacity=self._capacity())
+        arguments = (self.decoder, prefill.out_info, np.int32(0), np.int32(0))
+        return prefill, self._programs.compile(loop.run, *arguments, donate=(1,), step=self._step)
 
     def finish(self) -> None:
         for _ in self.run(block_by_block=False):
@@ -75,7 +87,8 @@ class Job:
         """Decodes, yielding whenever `rows` has grown."""
         current = self.start()
         while True:
-            stragglers = len(self._places) // _STRAGGLER_SHARE
+            can_shrink = len(self._places) > self._backend.replicas
+            stragglers = len(self._places) // _STRAGGLER_SHARE * can_shrink
             current = self._advance(current, 1 if block_by_block else _UNLIMITED, stragglers)
             if stragglers:
                 current = self._advance(current, _PATIENCE, 0)
@@ -83,58 +96,79 @@ class Job:
             yield
             if not view.live.any():
                 return
-            cramped = bool(state.is_cramped(view, self._decoder.gamma))
+            cramped = bool(state.is_cramped(view, self.decoder.gamma))
             if cramped or view.live.sum() <= stragglers:
                 current = self._move(current, np.flatnonzero(view.live), grow=cramped)
+
+    def _start_arguments(self, *row_arguments: Any) -> tuple:
+        return (self.decoder.target, self.decoder.drafter, *row_arguments)
+
+    def _rows(self, view: Any) -> Iterator[Row]:
+        for row, place in enumerate(self._places):
+            output = slice(self._inputs.prefix_length[place], view.length[row])
+            tokens, origin = view.tokens[row, output].tolist(), view.origin[row, output].tolist()
+            counts = int(view.calls[row]), int(view.drafted[row]), origin.count(state.DRAFT)
+            yield Row(tokens, *counts, origin)
 
     def _capacity(self) -> int:
         return self._inputs.prefix.shape[1] + self._room
 
-    def _timed(self, program: Callable, *arguments: object) -> state.State:
+    def _timed(self, function: Callable, *arguments: object, **settings: Any) -> Any:
+        program = self._programs.get(function, *arguments, **settings)
         began = time.perf_counter()
         result = jax.block_until_ready(program(*arguments))
         self.seconds += time.perf_counter() - began
         return result
 
-    def _advance(self, current: state.State, max_blocks: int, stragglers: int) -> state.State:
-        arguments = (self._decoder, current, np.int32(max_blocks), np.int32(stragglers))
-        return self._timed(self._programs.get(loop.run, *arguments, donate=(1,)), *arguments)
+    def _advance(self, current: Any, max_blocks: int, stragglers: int) -> Any:
+        arguments = (self.decoder, current, np.int32(max_blocks), np.int32(stragglers))
+        return self._timed(loop.run, *arguments, donate=(1,), step=self._step)
 
-    def _read(self, current: state.State) -> state.State:
+    def _read(self, current: Any) -> Any:
         """Fills `rows`, and returns the state's small arrays on the host."""
-        # Copies, because a view of a buffer would keep it from being donated.
-        small = current.replace(key=None, target=None, drafter=None, record=None)
-        view = jax.tree.map(np.array, small)
+        view = to_host(current.report())
         if view.broken.any():
             raise Error(
                 "The target's logits are not numbers, so its weights are damaged or overflow; "
                 "download them again, or use dtype float32."
             )
-        for row, place in enumerate(self._places):
+        for place, row in zip(self._places, self._rows(view), strict=True):
             if place >= 0:
-                output = slice(self._inputs.prefix_length[place], view.length[row])
-                tokens, origin = (
-                    view.tokens[row, output].tolist(),
-                    view.origin[row, output].tolist(),
-                )
-                self.rows[place] = Row(tokens, origin, int(view.calls[row]), int(view.drafted[row]))
+                self.rows[place] = row
         return view
 
-    def _move(self, current: state.State, live: np.ndarray, grow: bool) -> state.State:
+    def _move(self, current: Any, live: np.ndarray, grow: bool) -> Any:
         if grow:
             self._room = min(self._room * _ROOM_GROWTH, bucket(self._max_new_tokens))
-        size = min(bucket(len(live)), len(self._places))
-        if self._decoder.drafter is not None:  # Fewer rows leave room for a longer draft.
-            self._decoder = self._decoder_for(size)
+        size = min(round_up(bucket(len(live)), self._backend.replicas), len(self._places))
+        if self.decoder.drafter is not None:  # Fewer rows leave room for a longer draft.
+            self.decoder = self._decoder_for(size)
         rows = _padded(live, size, -1)
         self._places = np.where(rows >= 0, self._places[rows], -1)
         like = jax.tree.map(lambda a: a[:size] if a.ndim else a, self._row_arguments)
-        start = functools.partial(state.start, capacity=self._capacity())
-        shapes = jax.eval_shape(start, self._decoder.target, self._decoder.drafter, *like)
-        shapes = tuple(array.shape for array in jax.tree.leaves(shapes))
-        return self._timed(
-            self._programs.get(state.move, current, rows, shapes=shapes), current, rows
+        outline = jax.eval_shape(
+            lambda *arguments: self._start(*arguments, capacity=self._capacity()),
+            *self._start_arguments(*like),
         )
+        shapes = tuple(array.shape for array in jax.tree.leaves(outline))
+        return self._timed(state.move, current, rows, shapes=shapes)
+
+
+class BeamJob(Job):
+    _start = staticmethod(beam_loop.start)
+    _step = staticmethod(beam_loop.step)
+
+    def _start_arguments(self, *row_arguments: Any) -> tuple:
+        return (self.decoder, *row_arguments[:2])
+
+    def _rows(self, view: beam_loop.BeamState) -> Iterator[Row]:
+        best = jax.tree.map(np.asarray, view.search.best())
+        for row, (texts, scores, lengths) in enumerate(zip(*best, strict=True)):
+            first, calls = int(view.prefix_length[row]), int(view.calls[row])
+            outputs = [text[first:][:n].tolist() for text, n in zip(texts, lengths, strict=True)]
+            beams = list(zip(outputs, scores.tolist(), strict=True))[::-1]
+            accepted = int(view.length[row]) - first - calls  # Steps, as is `drafted`.
+            yield Row(beams[0][0], calls, calls * self.decoder.gamma, accepted, [], beams)
 
 
 def _padded(values: np.ndarray | list[int], size: int, filler: int) -> np.ndarray:

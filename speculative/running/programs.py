@@ -8,7 +8,8 @@ from typing import Any
 
 import jax
 
-from speculative import host, progress
+from speculative import host, kernels, progress
+from speculative.kernels import Layout
 
 
 @functools.cache
@@ -23,24 +24,38 @@ def _cache_on_disk() -> None:
 
 
 class Programs:
-    def __init__(self) -> None:
+    """On a mesh, arguments from the host are replicated and outputs are split by their rows."""
+
+    def __init__(self, layout: Layout | None) -> None:
         _cache_on_disk()
         self.seconds = 0.0  # Spent tracing, and compiling or reading the disk cache.
-        self._compiled: dict[Hashable, Any] = {}
+        self._layout = layout
+        self._compiled: dict[Hashable, jax.stages.Compiled] = {}
 
     def __len__(self) -> int:
         return len(self._compiled)
 
-    def get(
+    def get(self, function: Callable, *arguments: Any, **settings: Any) -> Callable:
+        """`compile`'s program, ready to be called."""
+        program, layout = self.compile(function, *arguments, **settings), self._layout
+        return program if layout is None else lambda *given: program(*layout.replicate(given))
+
+    def compile(
         self, function: Callable, *arguments: Any, donate: tuple[int, ...] = (), **static: Hashable
-    ) -> Callable:
-        """`function` compiled for arguments like these, and with the `static` ones bound."""
+    ) -> jax.stages.Compiled:
+        """`function` for arguments like these, with the `static` ones bound."""
         arrays, structure = jax.tree.flatten(arguments)
         key = (function, structure, *static.items(), *(getattr(a, "shape", ()) for a in arrays))
         if key not in self._compiled:
+
+            def program(*arguments: Any) -> Any:
+                outputs = function(*arguments, **static)
+                return outputs if self._layout is None else kernels.pin(outputs, self._layout)
+
             began = time.perf_counter()
             with progress.bar("Compiling"):
-                jitted = jax.jit(functools.partial(function, **static), donate_argnums=donate)
-                self._compiled[key] = jitted.lower(*arguments).compile()
+                shapes = arguments if self._layout is None else self._layout.outline(arguments)
+                lowered = jax.jit(program, donate_argnums=donate).lower(*shapes)
+                self._compiled[key] = lowered.compile()
             self.seconds += time.perf_counter() - began
         return self._compiled[key]

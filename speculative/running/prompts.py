@@ -27,25 +27,32 @@ def to_tokens(given: Any, config: Config, tokenizer: Tokenizer | None, label: st
     return tokens or [config.start if config.decoder_only else config.eos]
 
 
+def cut(tokens: list[int], most: int, config: Config, keep_eos: bool = True) -> list[int]:
+    """A prompt keeps its end, which the output continues. T5 cuts first and adds EOS after."""
+    if config.decoder_only or len(tokens) <= most:
+        return tokens[-most:]
+    return [*tokens[: most - 1], config.eos if keep_eos else tokens[most - 1]]
+
+
 def make_prompt(
-    index: int, given: Any, config: Config, tokenizer: Tokenizer | None, max_input_tokens: int
+    index: int,
+    given: Any,
+    config: Config,
+    tokenizer: Tokenizer | None,
+    max_input_tokens: int,
+    label: str = "",
 ) -> Prompt:
-    label, is_text = f"Input {index + 1}", isinstance(given, str)
+    label, is_text = label or f"Input {index + 1}", isinstance(given, str)
     tokens = to_tokens(given, config, tokenizer, label)
     if is_text and tokenizer is not None and tokenizer.unknown in tokens:
         logger.warning("%s has characters that the model's vocabulary cannot represent.", label)
     most = min(max_input_tokens, config.max_positions - 1)
-    if len(tokens) <= most:
-        return Prompt(index, tokens, truncated=False)
-    if config.decoder_only:  # The output continues the prompt's end.
-        part, kept = "last", tokens[-most:]
-    else:  # T5 cuts first and adds EOS after.
-        part, kept = "first", tokens[: most - 1] + [config.eos if is_text else tokens[most - 1]]
-    reason = "max_input_tokens" if most == max_input_tokens else "the model's positions"
-    logger.warning(
-        "%s has %d tokens; using the %s %d (%s).", label, len(tokens), part, most, reason
-    )
-    return Prompt(index, kept, truncated=True)
+    if len(tokens) > most:
+        part = "last" if config.decoder_only else "first"
+        reason = "max_input_tokens" if most == max_input_tokens else "the model's positions"
+        message = "%s has %d tokens; using the %s %d (%s)."
+        logger.warning(message, label, len(tokens), part, most, reason)
+    return Prompt(index, cut(tokens, most, config, is_text), truncated=len(tokens) > most)
 
 
 def _encode(text: str, tokenizer: Tokenizer | None, label: str) -> list[int]:

@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 import speculative
 from speculative import Error
-from speculative.checkpoints.huggingface import Checkpoint
+from speculative.checkpoints.huggingface import HuggingFaceCheckpoint
 from speculative.checkpoints.known import best_draft
 from tests import tiny
 
@@ -16,7 +16,7 @@ OUTPUT = "decoder/logits_dense/kernel"
 
 
 def read(folder):
-    config, readers = Checkpoint(str(folder)).open_weights()
+    config, readers = HuggingFaceCheckpoint(str(folder)).open_weights()
     return config, {name: reader() for name, reader in readers.items()}
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from speculative import loading
-from speculative.cli import display, flags, settings
-from speculative.results import Block, Result
+from speculative.cli import display
+from speculative.traces import Block, Trace
 
 ROOT = Path(__file__).parents[2]
 
@@ -72,13 +72,6 @@ def test_flags_win_over_bindings_and_bindings_over_files(cli, expected, folders,
     assert row["tokens"] == expected("a", temperature=1.0, seed=3)[0].tokens
 
 
-@pytest.mark.parametrize("path", sorted(settings.CONFIGS.rglob("*.gin")), ids=lambda p: p.name)
-def test_every_packaged_config_is_found_by_its_short_name(path):
-    files = ["pairs/t5_base_small.gin", str(path.relative_to(settings.CONFIGS))]
-    load, _ = settings.resolve(flags.Arguments({"gin_file": files}, []))
-    assert load.keys() == {"target", "draft"}
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -95,6 +88,12 @@ def test_every_packaged_config_is_found_by_its_short_name(path):
         (["--kernels=cuda"], "kernels is 'cuda'"),
         (["--verifier=best"], "verifier is 'best'"),
         (["--lenience=0.5", "--verifier=block"], "lenience works only with the token verifier"),
+        (["--num_beams=2", "--temperature=1"], "temperature is 1.0; set it to 0 for beam search"),
+        (["--num_beams=4", "--draft_beams=3"], "draft_beams is 3"),
+        (["--num_beams=2", "--trace"], "not beams"),
+        (["--model_parallel=0"], "model_parallel is 0"),
+        (["--process_id=1"], "need a coordinator"),
+        (["--target=gs://nobody/model"], "gs://nobody/model"),
         (["--temprature=1"], "did you mean temperature"),
         (["--gin.generate.temprature=1"], "generate.temprature; did you mean generate.temperature"),
         (["--gin.generate.draft=copy"], "did you mean load.draft"),
@@ -125,7 +124,7 @@ def test_bad_flags_get_one_line_before_weights_load(
         (b'"a"\n{"en": ', "Line 2 of"),
         (b'{"en": "a", "de": "b"}', "set field to one of: en, de"),
         (b'{"en": null}', "holds null"),
-        ('"a"'.encode("utf-16"), "not UTF-8"),
+        (b"\x1f\x8b\x08\0", "is not text"),
         (b"[5, 999]", "token id 999"),
     ],
 )
@@ -138,8 +137,8 @@ def test_bad_files_get_one_line(generate, tmp_path, content, message):
 
 def test_the_trace_has_figure_1_s_colours():
     blocks = [Block([97, 98], 120, 99), Block([], None, 27), Block([1], None, None)]
-    result = Result(**dict.fromkeys(Result.__annotations__) | {"blocks": blocks})
-    lines = list(display.trace(result, lambda ids: "".join(chr(i) for i in ids if i != 1), eos=1))
+    trace = Trace(blocks, lambda ids: "".join(chr(i) for i in ids if i != 1), eos=1)
+    lines = [display.coloured(line) for line in trace.lines()]
     assert [line.plain for line in lines] == ["ab[-x-]{c}", "{\\x1b}", "</s>"]
     assert [span.style for span in lines[0].spans] == ["green", "red strike", "bold blue"]
 

@@ -49,12 +49,12 @@ def test_bfloat16_rounds_the_weights_and_keeps_float32_logits(folders, load, ker
 
 
 @pytest.mark.parametrize("kernels", ["native", "xla"])
-@pytest.mark.parametrize("gamma", [0, 3])
-def test_the_compiled_loop_never_copies_the_cache_or_calls_the_host(folders, load, kernels, gamma):
+@pytest.mark.parametrize(("gamma", "beams"), [(0, 1), (3, 1), (2, 2)])
+def test_the_loop_never_copies_the_cache_or_calls_the_host(folders, load, kernels, gamma, beams):
     generator = load(folders.t5, folders.t5_draft, kernels=kernels)
-    generator.generate(["a fox"], gamma=gamma, max_new_tokens=2)
+    generator.generate(["a fox"], gamma=gamma, num_beams=beams, draft_beams=4, max_new_tokens=2)
     backend = generator._target.backend
-    capacity = 257 if backend.native else 129
+    capacity = 1 + (256 if backend.native else 128) * beams + (2 + 4 * gamma) * (beams > 1)
     (cache,) = jax.eval_shape(lambda: backend.empty_caches(1, 1, capacity, 3, 6))
     loops = [
         p.as_text() for key, p in generator._programs._compiled.items() if key[0].__name__ == "run"

@@ -3,22 +3,14 @@
 import json
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 
 import speculative
-from speculative.decoding.protocols import Inputs
+from tests import tiny
 
 STORED = json.loads((Path(__file__).parents[1] / "data/transformers.json").read_text())
 SMALL, FLAN, GPT2 = STORED["cases"]
-
-
-@jax.jit
-def forced_logits(network, source, forced):
-    one = np.ones(1, np.int32)
-    state = network.prefill(Inputs(source, one * source.size, forced[:, :1], one), forced.size)
-    return network.score(state, forced, one - 1, one * forced.size)[0][0]
 
 
 @pytest.mark.parametrize("kernels", ["native", "xla"])
@@ -26,8 +18,8 @@ def forced_logits(network, source, forced):
 def test_logits_match_transformers(hub, name, kernels):
     network = speculative.load(hub(name), "none", kernels=kernels)._target
     for case in STORED["cases"][name][-2:]:
-        logits = forced_logits(network, np.int32([case["ids"]]), np.int32([case["forced"]]))
-        found = np.asarray(logits)[case["positions"]][:, STORED["columns"]]
+        (logits,) = tiny.forced_logits(network, [case["ids"]], [case["forced"]])
+        found = logits[case["positions"]][:, STORED["columns"]]
         np.testing.assert_allclose(found, case["logits"], rtol=0, atol=1e-3)
 
 

@@ -1,4 +1,4 @@
-"""One module for each way to run T5. All decode greedily, from token ids to token ids."""
+"""One module for each way to run T5. None samples. All go from token ids to token ids."""
 
 import abc
 import time
@@ -7,12 +7,14 @@ from typing import Any
 
 MAX_NEW_TOKENS = 256
 EOS = 1
+LENGTH_PENALTY = 0.6
 
 Rows = list[list[int]]
 
 
 class Engine(abc.ABC):
     packages: tuple[str, ...]  # Whose versions are reported.
+    options: dict[str, Any] = {}  # The request's, under our own names: batch_size, num_beams.
 
     @abc.abstractmethod
     def generate(self, inputs: Rows, limit: int) -> Rows: ...
@@ -20,7 +22,8 @@ class Engine(abc.ABC):
     def warm_up(self, inputs: Rows, limit: int) -> None:  # noqa: B027
         """Untimed work before a request, such as compilation."""
 
-    def decode(self, inputs: Rows, warm: bool = True) -> dict[str, Any]:
+    def decode(self, inputs: Rows, warm: bool = True, **options: Any) -> dict[str, Any]:
+        self.options = options
         if warm:
             self.warm_up(inputs, MAX_NEW_TOKENS)
         outputs, seconds = timed(lambda: self.generate(inputs, MAX_NEW_TOKENS))

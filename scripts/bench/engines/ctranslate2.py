@@ -4,11 +4,10 @@ import hashlib
 import json
 import os
 from pathlib import Path
-from typing import Any
 
 import ctranslate2
 
-from bench.engines import Engine, Rows
+from bench.engines import LENGTH_PENALTY, Engine, Rows
 
 
 def _converted(target: str, compute_type: str) -> Path:
@@ -33,16 +32,12 @@ class Runner(Engine):
         )
         self._pieces = json.loads((folder / "shared_vocabulary.json").read_text("utf-8"))
         self._ids = {piece: token for token, piece in enumerate(self._pieces)}
-        self._batch = 1
-
-    def decode(self, inputs: Rows, warm: bool = True, batch_size: int = 1) -> dict[str, Any]:
-        self._batch = batch_size
-        return super().decode(inputs, warm)
 
     def generate(self, inputs: Rows, limit: int) -> Rows:
         results = self._translator.translate_batch(
             [[self._pieces[token] for token in ids] for ids in inputs],
-            beam_size=1, max_batch_size=self._batch, min_decoding_length=0,
+            beam_size=self.options.get("num_beams", 1), length_penalty=LENGTH_PENALTY,
+            max_batch_size=self.options.get("batch_size", 1), min_decoding_length=0,
             max_decoding_length=limit, return_end_token=True,
         )  # fmt: skip
         return [[self._ids[piece] for piece in result.hypotheses[0]] for result in results]

@@ -18,19 +18,18 @@ class Runner(Engine):
         self._target_bytes = self._generator._target.step_bytes()
 
     def generate(self, inputs: Rows, limit: int) -> Rows:
-        self._results = self._generator.generate(
-            inputs, max_new_tokens=limit, batch_size=self._batch
-        )
+        self._results = self._generator.generate(inputs, max_new_tokens=limit, **self.options)
         return [result.tokens for result in self._results]
 
-    def decode(self, inputs: Rows, warm: bool = True, batch_size: int = 1) -> dict[str, Any]:
-        self._batch = batch_size
+    def decode(self, inputs: Rows, warm: bool = True, **options: Any) -> dict[str, Any]:
+        self.options = options
         outputs, seconds = self._timed(lambda: self.generate(inputs, MAX_NEW_TOKENS))
         calls = sum(result.target_calls for result in self._results)
         return {
             "outputs": outputs,
             "seconds": seconds,
             "calls": calls,
+            "accepted": sum(result.accepted for result in self._results),
             "bytes_read": self._bytes(calls),
         }
 

@@ -16,7 +16,7 @@ from t5x import decoding, models
 from t5x.examples.t5 import network
 
 from bench.engines import EOS, MAX_NEW_TOKENS, Engine, Rows, through_eos, timed
-from speculative.checkpoints.huggingface import Checkpoint
+from speculative.checkpoints.opening import open_checkpoint
 from speculative.running.batching import bucket
 
 _USUAL_LENGTH = 128  # T5X's cost grows with its buffer, so it gets the full one only if needed.
@@ -28,7 +28,7 @@ class Runner(Engine):
     def __init__(self, target: str) -> None:
         jax.config.update("jax_compilation_cache_dir", f"{os.environ['BENCHMARK_CACHE']}/t5x")
         c: Any
-        c, readers = Checkpoint(target).open_weights()
+        c, readers = open_checkpoint(target).open_weights()
         if c.scale_output:
             del readers["decoder/logits_dense/kernel"]
         params = {name: jax.device_put(read().copy()) for name, read in readers.items()}
@@ -65,7 +65,7 @@ class Runner(Engine):
     def generate(self, inputs: Rows, limit: int) -> Rows:
         return [through_eos(self._prepare(ids, limit)()[0].tolist()) for ids in inputs]
 
-    def decode(self, inputs: Rows, warm: bool = True) -> dict[str, Any]:
+    def decode(self, inputs: Rows, warm: bool = True, **options: Any) -> dict[str, Any]:
         for limit in (_USUAL_LENGTH, MAX_NEW_TOKENS):
             self.warm_up(inputs, limit)
             outputs, seconds = timed(functools.partial(self.generate, inputs, limit))

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import transformers
 
-from bench.engines import Engine, Rows, through_eos
+from bench.engines import LENGTH_PENALTY, Engine, Rows, through_eos
 
 
 def _load(name: str) -> Any:
@@ -30,6 +30,8 @@ class Runner(Engine):
     @torch.inference_mode()
     def generate(self, inputs: Rows, limit: int) -> Rows:
         options = {"assistant_model": self._assistant, "do_sample": False, "num_beams": 1}
+        if "num_beams" in self.options:
+            options |= {"num_beams": self.options["num_beams"], "length_penalty": LENGTH_PENALTY}
         outputs = (
             self._model.generate(torch.tensor([ids]), max_new_tokens=limit, **options)
             for ids in inputs

@@ -27,16 +27,50 @@ struct Cache {
     pool->Run(batch * heads, [&](int64_t item) {
       const int64_t b = item / heads, head = item % heads;
       for (int64_t i = 0; i < std::min<int64_t>(count[b], width); ++i) {
-        const int64_t slot = position[b] + i, from = ((b * width + i) * heads + head) * head_size;
-        if (slot < 0 || slot >= capacity) continue;
-        float* const key = Keys(item, slot / kPanel) + slot % kPanel;
-        for (int64_t d = 0; d < head_size; ++d) key[d * kPanel] = new_keys[from + d];
-        for (int64_t d = 0; d < head_size; d += kPanel) {
-          CopyColumns(new_values + from + d, head_size - d, Values(item, d / kPanel) + slot * kPanel);
-        }
+        const int64_t from = ((b * width + i) * heads + head) * head_size;
+        Put(item, position[b] + i, new_keys + from, new_values + from);
       }
     });
   }
+
+  // Moves the entries at the first count[b] of slots[batch, width] to position[b] and on.
+  void Keep(const int32_t* slots, int64_t width, const int32_t* position, const int32_t* count) const {
+    pool->Run(batch * heads, [&](int64_t item) {
+      static thread_local Scratch scratch;  // All are read before any is overwritten.
+      const int64_t b = item / heads, used = std::clamp<int64_t>(count[b], 0, width);
+      float* const held = scratch.Get(2 * used * head_size);
+      for (int64_t i = 0; i < used; ++i) {
+        const int64_t slot = std::clamp<int64_t>(slots[b * width + i], 0, capacity - 1);
+        Get(item, slot, held + i * head_size, held + (used + i) * head_size);
+      }
+      for (int64_t i = 0; i < used; ++i) {
+        Put(item, position[b] + i, held + i * head_size, held + (used + i) * head_size);
+      }
+    });
+  }
+
+  void Put(int64_t item, int64_t slot, const float* key, const float* value) const {
+    if (slot < 0 || slot >= capacity) return;
+    float* const column = Keys(item, slot / kPanel) + slot % kPanel;
+    for (int64_t d = 0; d < head_size; ++d) column[d * kPanel] = key[d];
+    for (int64_t d = 0; d < head_size; d += kPanel) {
+      CopyColumns(value + d, head_size - d, Values(item, d / kPanel) + slot * kPanel);
+    }
+  }
+
+  void Get(int64_t item, int64_t slot, float* key, float* value) const {
+    const float* const column = Keys(item, slot / kPanel) + slot % kPanel;
+    for (int64_t d = 0; d < head_size; ++d) key[d] = column[d * kPanel];
+    for (int64_t d = 0; d < head_size; d += kPanel) {
+      CopyColumns(Values(item, d / kPanel) + slot * kPanel, head_size - d, value + d);
+    }
+  }
+};
+
+struct Tree {
+  const bool* mask;          // [batch, width, slots]
+  const int32_t* positions;  // [batch, slots]
+  int64_t slots;             // 0 when the cache holds a plain sequence.
 };
 
 struct Attention {
@@ -49,6 +83,7 @@ struct Attention {
   float scale;
   const float* bias;  // [heads, 2 * reach + 1] by key minus query position, clipped; or null.
   int64_t reach;
+  Tree tree;
 
   void Run() const {
     const int64_t row_size = cache.heads * cache.head_size;
@@ -68,7 +103,7 @@ struct Attention {
 
   int64_t Visible(int64_t b, int64_t query) const {
     const int64_t keys = causal ? position[b] + query + 1 : length[b];
-    return std::clamp<int64_t>(keys, 0, cache.capacity);
+    return std::clamp<int64_t>(keys, 0, tree.slots ? std::min(tree.slots, cache.capacity) : cache.capacity);
   }
 
   void Attend(int64_t item, int64_t first, int rows) const {
@@ -76,7 +111,7 @@ struct Attention {
     const int64_t b = item / cache.heads, head = item % cache.heads, size = cache.head_size;
     const int64_t keys = Visible(b, first + rows - 1);
     const auto offset = [&](int row) { return ((b * width + first + row) * cache.heads + head) * size; };
-    float* const tile = scratch.Get(TileSize(size) + TileSize(keys));
+    float* const tile = scratch.Get(TileSize(size) + 2 * TileSize(keys));
     float* const scores = tile + TileSize(size);
     for (int row = 0; row < rows; ++row) CopyIntoTile(queries + offset(row), size, tile + row * kPanel);
     for (int64_t panel = 0; panel * kPanel < keys; ++panel) {
@@ -84,8 +119,11 @@ struct Attention {
     }
     float totals[kTileRows];
     for (int row = 0; row < rows; ++row) {
-      totals[row] = Exponentiate(scores + row * kPanel, keys, Visible(b, first + row), head,
-                                 position[b] + first + row);
+      const int64_t query = first + row;
+      float* const own = scores + row * kPanel;
+      totals[row] = tree.slots
+          ? ExponentiatePath(own, keys, b, head, query, scores + TileSize(keys))
+          : Exponentiate(own, keys, Visible(b, query), head, position[b] + query);
     }
     for (int64_t d = 0; d < size; d += kPanel) {
       alignas(64) float sums[kChunk];
@@ -109,6 +147,25 @@ struct Attention {
       lanes[lane] = centre[std::clamp(distance + lane, -reach, reach)];
     }
     return Load(lanes);
+  }
+
+  // As below, for a node of a tree. Its ancestors' scores are lined up in `path` first, so that it
+  // gets the very bits that it would get in a plain sequence.
+  float ExponentiatePath(float* scores, int64_t keys, int64_t b, int64_t head, int64_t query,
+                         float* path) const {
+    if (keys == 0) return 0;
+    const bool* const mask = tree.mask + (b * width + query) * tree.slots;
+    const int32_t* const at = tree.positions + b * tree.slots;
+    const int64_t depth = std::clamp<int64_t>(at[std::max<int64_t>(Visible(b, query) - 1, 0)], 0, keys - 1);
+    const auto on_path = [&](int64_t key) { return mask[key] && at[key] >= 0 && at[key] <= depth; };
+    for (int64_t key = 0; key < keys; ++key) {
+      if (on_path(key)) path[InTile(at[key])] = scores[InTile(key)];
+    }
+    const float total = Exponentiate(path, depth + 1, depth + 1, head, depth);
+    for (int64_t key = 0; key < keys; ++key) {
+      scores[InTile(key)] = on_path(key) ? path[InTile(at[key])] : 0.0f;
+    }
+    return total;
   }
 
   // Turns one query's scores into softmax's numerators, zero past `visible`; returns their sum.

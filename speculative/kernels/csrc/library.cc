@@ -11,6 +11,7 @@ namespace {
 namespace ffi = xla::ffi;
 using F32 = ffi::Buffer<ffi::F32>;
 using S32 = ffi::Buffer<ffi::S32>;
+using Pred = ffi::Buffer<ffi::PRED>;
 using Out = ffi::ResultBuffer<ffi::F32>;
 
 const float* OrNull(const F32& buffer) {
@@ -53,11 +54,18 @@ ffi::Error CallWrite(F32, F32, F32 new_keys, F32 new_values, S32 position, S32 c
   return ffi::Error::Success();
 }
 
+ffi::Error CallKeep(F32, F32, S32 slots, S32 position, S32 count, Out keys, Out values) {
+  CacheOf(*keys, *values).Keep(slots.typed_data(), slots.dimensions()[1], position.typed_data(),
+                               count.typed_data());
+  return ffi::Error::Success();
+}
+
 ffi::Error CallAttend(F32 queries, F32 keys, F32 values, S32 position, S32 count, S32 length,
-                      F32 bias, Out out, bool causal, float scale) {
+                      F32 bias, Pred mask, S32 positions, Out out, bool causal, float scale) {
+  const Tree tree{mask.typed_data(), positions.typed_data(), positions.dimensions().back()};
   Attention{CacheOf(keys, values), queries.typed_data(), out->typed_data(), queries.dimensions()[1],
             position.typed_data(), count.typed_data(), length.typed_data(), causal, scale,
-            OrNull(bias), bias.dimensions().back() / 2}.Run();
+            OrNull(bias), bias.dimensions().back() / 2, tree}.Run();
   return ffi::Error::Success();
 }
 
@@ -72,9 +80,11 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(speculative_linear, CallLinear,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(speculative_write, CallWrite,
     ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<S32>().Arg<S32>()
         .Ret<F32>().Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(speculative_keep, CallKeep,
+    ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<S32>().Arg<S32>().Arg<S32>().Ret<F32>().Ret<F32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(speculative_attend, CallAttend,
     ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<F32>()
-        .Ret<F32>().Attr<bool>("causal").Attr<float>("scale"));
+        .Arg<Pred>().Arg<S32>().Ret<F32>().Attr<bool>("causal").Attr<float>("scale"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(speculative_allocate, CallAllocate, ffi::Ffi::Bind().RemainingRets());
 
 extern "C" {

@@ -1,0 +1,51 @@
+"""Four beams at batch size 1. Each engine stops by its own rule, so times are compared."""
+
+import argparse
+import itertools
+import sys
+from typing import Any
+
+from bench.contenders import Contender, started, tokenize
+from bench.race import CTRANSLATE2, OURS, PLAIN
+from bench.report import Report, Tally, table
+
+_TREES = ((4, 2), (6, 1), (8, 1), (8, 2), (8, 3))  # U and γ.
+
+
+def run(arguments: argparse.Namespace, tasks: dict[str, list[str]]) -> Report:
+    inputs = tokenize(arguments.target, [*itertools.chain(*tasks.values())])
+    peers = [CTRANSLATE2, Contender("transformers", "transformers", {})]
+    ours = Contender(OURS, "ours", {"draft": arguments.draft})
+    with started([ours, *peers], arguments.target, arguments.without) as workers:
+        rows: dict[str, tuple[str, dict[str, Any]]] = {
+            PLAIN: (OURS, {"gamma": 0}),
+            "ours, default": (OURS, {}),
+            **{f"ours, U {u}, γ {g}": (OURS, {"draft_beams": u, "gamma": g}) for u, g in _TREES},
+            **{peer.name: (peer.name, {}) for peer in peers if peer.name in workers},
+        }
+        tallies = {name: Tally() for name in rows}
+        for number, ids in enumerate(inputs):
+            print(f"Input {number + 1} of {len(inputs)}.", file=sys.stderr)
+            for name, (worker, options) in list(rows.items())[:: -1 if number % 2 else 1]:
+                answer = workers[worker].ask("decode", inputs=[ids], num_beams=4, **options)
+                tallies[name].add(**answer)
+        about = {name: worker.ask("about") for name, worker in workers.items()}
+
+    plain = tallies[PLAIN]
+    data: dict[str, dict[str, Any]] = {
+        name: tally.summary(plain)
+        | {"steps_per_call": 1 + tally.accepted / tally.calls if tally.calls else None}
+        for name, tally in tallies.items()
+    }
+    lines = (
+        [
+            name,
+            f"{row['seconds'] / len(inputs):.2f}",
+            f"{plain.seconds / row['seconds']:.2f}×",
+            f"{row['steps_per_call']:.2f}" if row["steps_per_call"] else "",
+            f"{row['equal']} of {len(inputs)}",
+        ]
+        for name, row in data.items()
+    )
+    header = ["4 beams", "Seconds an input", "Over our plain", "Steps a call", "Equal"]
+    return Report(table(header, lines), {"beams": data, "contenders": about})

@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# usage: scripts/tpu_setup.sh TPU_NAME ZONE [EXTRAS]
+# Copies this checkout's last commit to every host of a TPU VM, and installs it in ~/speculative.
+set -euo pipefail
+if (($# < 2)); then
+  sed -n '2,3s/^# //p' "$0" >&2
+  exit 1
+fi
+name=$1 where=(--zone="$2" --worker=all) extras=${3:-tpu,seqio}
+
+archive=$(mktemp)
+trap 'rm -f "$archive"' EXIT
+git -C "$(dirname "$0")/.." archive --format=tar HEAD >"$archive"
+gcloud compute tpus tpu-vm scp "$archive" "$name:speculative.tar" "${where[@]}"
+# TPU images may have a Python older than 3.11; uv fetches a newer one.
+gcloud compute tpus tpu-vm ssh "$name" "${where[@]}" --command="set -e
+  mkdir -p speculative && tar -xf speculative.tar -C speculative && cd speculative
+  python3 -m pip install --quiet --upgrade --target .uv uv
+  test -d .venv || .uv/bin/uv venv --python 3.12 .venv
+  .uv/bin/uv pip install --python .venv --editable $(printf %q ".[$extras]")
+  .venv/bin/speculative --version"

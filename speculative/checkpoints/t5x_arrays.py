@@ -1,0 +1,122 @@
+"""Opens the model's arrays in one T5X checkpoint: msgpack plus zarr, or Orbax.
+
+Their names always come from the checkpoint's index and never from a listing, so that a missing
+layer is a missing file and not a shallower model.
+"""
+
+import json
+import os
+import re
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import tensorstore as ts
+from flax import serialization, traverse_util
+
+from speculative.errors import Error, first_line
+from speculative.storage import Folder, store_fault
+
+# For each parameter, its values, or the path of the zarr array that holds them.
+_Index = dict[str, np.ndarray | str]
+_INNER_PATH = re.compile(r"\w[\w.+=-]*(/\w[\w.+=-]*)*/?")
+
+
+def open_arrays(folder: Folder) -> dict[str, ts.TensorStore]:
+    """No chunk is read yet. Reading a missing one is an error, where zarr would give zeros."""
+    if not folder.remote:
+        _refuse_links_out(str(folder))
+    store, driver = folder.store, "zarr"
+    index = _read_msgpack(folder)
+    if not index:
+        index, store, driver = _read_orbax(folder / "state")
+    if not index:
+        raise Error(f"{folder} has neither `checkpoint` nor `state/_METADATA`; copy it again.")
+
+    def open_all(context: ts.Context) -> dict[str, ts.TensorStore]:
+        paths = {name: path for name, path in index.items() if isinstance(path, str)}
+        opening = {
+            name: _open(folder, store, driver, path, context) for name, path in paths.items()
+        }
+        arrays = {name: ts.array(index[name]) for name in index.keys() - paths.keys()}
+        for name, future in opening.items():
+            try:
+                arrays[name] = future.result()
+            except ValueError as error:
+                raise unreadable(f"{paths[name]} in {folder}", error) from error
+        return arrays
+
+    arrays = open_all(ts.Context())
+    stacked = [a for name, a in arrays.items() if name.startswith("decoder/decoder/")]
+    if stacked:  # A chunk spans layers, and would be read again for each of them.
+        room = max(array.size * array.dtype.numpy_dtype.itemsize for array in stacked)
+        arrays = open_all(ts.Context({"cache_pool": {"total_bytes_limit": room * 5 // 4}}))
+    return arrays
+
+
+def as_float32(array: np.ndarray) -> np.ndarray:
+    """Version 2 checkpoints store bfloat16 as uint16."""
+    return np.asarray(array.view(jnp.bfloat16) if array.dtype == np.uint16 else array, np.float32)
+
+
+def unreadable(what: str, error: Exception) -> Error:
+    return Error(f"Cannot read {what} ({store_fault(error)}); copy the checkpoint again.")
+
+
+def _open(folder: Folder, store: Any, driver: str, path: str, context: ts.Context) -> ts.Future:
+    if not _INNER_PATH.fullmatch(path):
+        raise Error(f"{folder} refers to {path!r}, outside its folder; use another checkpoint.")
+    spec = {"driver": driver, "fill_missing_data_reads": False, "recheck_cached_data": False}
+    inner = store / f"{path.rstrip('/')}/"
+    return ts.open(spec, kvstore=inner, context=context, read=True, open=True)
+
+
+def _refuse_links_out(folder: str) -> None:
+    root = os.path.realpath(folder)
+    for parent, folders, files in os.walk(root):
+        for path in (os.path.join(parent, name) for name in (*folders, *files)):
+            if os.path.islink(path) and not os.path.realpath(path).startswith(root + os.sep):
+                raise Error(f"{path} links to outside its checkpoint; copy it with `cp -rL`.")
+
+
+def _read_msgpack(folder: Folder) -> _Index:
+    if (content := folder.read("checkpoint")) is None:
+        return {}
+    try:
+        tree: Any = serialization.msgpack_restore(content)
+        leaves = traverse_util.flatten_dict(
+            tree.get("optimizer", tree)["target"], is_leaf=lambda _, n: "driver" in n, sep="/"
+        )
+        return {name: _entry(leaf) for name, leaf in leaves.items()}
+    except Exception as error:  # Damaged bytes may decode to any structure.
+        raise Error(
+            f"{folder}/checkpoint is not a T5X index ({first_line(error)}); copy it again."
+        ) from error
+
+
+def _entry(leaf: Any) -> np.ndarray | str:
+    if isinstance(leaf, dict):  # Of a tensorstore spec only the path is taken.
+        return str(leaf.get("path") or leaf["kvstore"]["path"])
+    if isinstance(leaf, str):
+        return leaf.removeprefix("PLACEHOLDER://")
+    return as_float32(leaf)
+
+
+def _read_orbax(state: Folder) -> tuple[_Index, Any, str]:
+    """The index, the store and its driver. Older versions keep small arrays in a msgpack file."""
+    index, metadata = _read_msgpack(state), {}
+    if (content := state.read("_METADATA")) is not None:
+        try:
+            metadata = json.loads(content)
+            for entry in metadata["tree_metadata"].values():
+                root, *keys = (key["key"] for key in entry["key_metadata"])
+                if root == "target":
+                    index.setdefault("/".join(keys), ".".join([root, *keys]))
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise unreadable(f"{state}/_METADATA", error) from error
+    store = state.store
+    if state.read("manifest.ocdbt") is not None:
+        store = ts.KvStore.open({"driver": "ocdbt", "base": store.spec()}).result()
+    elif metadata.get("use_ocdbt"):
+        raise Error(f"{state}/manifest.ocdbt is missing; copy the checkpoint again.")
+    return index, store, "zarr3" if metadata.get("use_zarr3") else "zarr"

@@ -1,0 +1,54 @@
+"""Where arrays lie on a (data, model) mesh of devices."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """The logical axis `batch` is split over `data`, and those in `split` over `model`."""
+
+    mesh: Mesh
+    split: frozenset[str] = frozenset()
+
+    def sharding(self, *axes: str) -> NamedSharding:
+        """For an array whose leading axes have these logical names."""
+        over = ("data" if a == "batch" else "model" if a in self.split else None for a in axes)
+        return NamedSharding(self.mesh, PartitionSpec(*over))
+
+    def constrain(self, array: Any, *axes: str) -> Any:
+        return jax.lax.with_sharding_constraint(array, self.sharding(*axes))
+
+    def replicate(self, tree: Any) -> Any:
+        """Copies to every device the leaves that are not on the mesh yet."""
+
+        def copied(leaf: Any) -> jax.Array:
+            array = np.asarray(leaf)
+            return jax.make_array_from_callback(array.shape, self.sharding(), array.__getitem__)
+
+        return jax.tree.map(lambda leaf: leaf if _is_placed(leaf) else copied(leaf), tree)
+
+    def outline(self, tree: Any) -> Any:
+        """What `replicate` would give, as shapes: it works for devices that are not there."""
+
+        def shaped(leaf: Any) -> jax.ShapeDtypeStruct:
+            dtype = jax.dtypes.canonicalize_dtype(np.asarray(leaf).dtype)
+            return jax.ShapeDtypeStruct(np.shape(leaf), dtype, sharding=self.sharding())
+
+        return jax.tree.map(lambda leaf: leaf if _is_placed(leaf) else shaped(leaf), tree)
+
+
+def _is_placed(leaf: Any) -> bool:
+    return isinstance(getattr(leaf, "sharding", None), NamedSharding)
+
+
+def to_host(tree: Any) -> Any:
+    """Whole NumPy copies, in every process. A view would keep its buffer from being donated."""
+    if not all(leaf.is_fully_addressable for leaf in jax.tree.leaves(tree)):
+        tree = multihost_utils.process_allgather(tree, tiled=True)
+    return jax.tree.map(np.array, tree)

@@ -1,0 +1,92 @@
+"""Decoding inside another program's `jit`, over T5X parameters that are tracers there."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import traverse_util
+from jaxtyping import Array, Float, Int
+
+from speculative.checkpoints import t5x_names
+from speculative.checkpoints.placement import load_network
+from speculative.checkpoints.protocol import Checkpoint
+from speculative.decoding import beam_loop, likelihood, loop, state
+from speculative.decoding.protocols import Drafter, Inputs
+from speculative.errors import Error
+from speculative.kernels import Backend
+from speculative.models.network import Network, parameter_shapes, stored_dtype
+from speculative.models.sharding import bytes_per_device
+from speculative.options import Options
+from speculative.running.decoders import Decoders
+
+_LARGEST_CONSTANTS = 1.9e9  # A program is serialised as one message of under 2 GiB.
+_UNLIMITED = 2**31 - 1
+
+Decodes = tuple[Int[Array, "batch decodes length"], Float[Array, "batch decodes"]]
+
+
+class Embedded:
+    """Outputs are as T5X's: no start token, padded with 0, and the best last."""
+
+    def __init__(
+        self, params: Any, dtype: str, eos: int, build_drafter: Callable[..., Drafter | None]
+    ) -> None:
+        try:
+            config, views = t5x_names.translate(traverse_util.flatten_dict(params, sep="/"))
+        except ValueError as error:
+            raise Error(f"Cannot run this model: {error}; use one of T5X's T5 networks.") from error
+        arrays = {
+            name: views[name].reshape(shape).astype(stored_dtype(name, dtype))
+            for name, shape in parameter_shapes(config).items()
+        }
+        # The barriers keep XLA from moving a transpose into the loop, or folding the draft.
+        params = jax.lax.optimization_barrier(traverse_util.unflatten_dict(arrays, sep="/"))
+        target = Network(params, dataclasses.replace(config, eos=eos), Backend(dtype=dtype))
+        drafter = jax.lax.optimization_barrier(build_drafter(target, _read_constants))
+        self._decoders = Decoders(target, drafter, draft_is_default=False)
+
+    def beam_search(self, source: Array, length: int, options: Options) -> Decodes:
+        decoder = self._decoders.beams(options, len(source))
+        first = beam_loop.start(decoder, *_rows(source, length), capacity=length + 1)
+        best = loop.run(decoder, first, _UNLIMITED, 0, beam_loop.step).search.best()
+        return best.tokens[..., 1:] * (best.lengths[..., None] > 0), best.scores
+
+    def sample(
+        self, source: Array, length: int, count: int, options: Options, seed: Any, rescaled: bool
+    ) -> Decodes:
+        """A `rescaled` score is a log-probability after the temperature, top-k and top-p."""
+        source = jnp.repeat(source, count, 0)
+        decoder = self._decoders.single(options, len(source))
+        rows = *_rows(source, options.max_new_tokens), seed, jnp.arange(len(source))
+        first = state.start(decoder.target, decoder.drafter, *rows, capacity=length + 1)
+        if rescaled and decoder.sampling.greedy:  # Every token is certain.
+            final, scores = loop.run(decoder, first, _UNLIMITED, 0), jnp.zeros(len(source))
+        else:
+            rescale = decoder.sampling.scores if rescaled else jnp.asarray
+            final, scores = likelihood.run(decoder, first, rescale)
+        scores, tokens = scores.reshape(-1, count), final.tokens[:, 1:].reshape(-1, count, length)
+        order = scores.argsort(-1)
+        return jnp.take_along_axis(tokens, order[..., None], 1), jnp.sort(scores, -1)
+
+
+def _rows(source: Array, limit: int) -> tuple[Inputs, Array]:
+    """T5X pads with 0, and fills a batch with empty rows."""
+    length = jnp.where(source > 0, jnp.arange(1, source.shape[1] + 1), 0).max(-1)
+    inputs = Inputs(source, length, jnp.zeros_like(source[:, :1]), jnp.ones_like(length))
+    return inputs, jnp.where(length > 0, limit, 0)
+
+
+@functools.lru_cache(maxsize=1)
+def _read_constants(checkpoint: Checkpoint, backend: Backend, as_draft: bool) -> Network:
+    if (size := bytes_per_device(checkpoint.config, backend)) > _LARGEST_CONSTANTS:
+        raise Error(
+            f"The draft {checkpoint.name} takes {size / 1e9:.1f} GB, and T5X's program can hold "
+            f"{_LARGEST_CONSTANTS / 1e9} GB; use a smaller draft, or `speculative evaluate`."
+        )
+    # In a thread of its own, because this one is tracing.
+    with ThreadPoolExecutor(1) as pool:
+        return jax.device_get(pool.submit(load_network, checkpoint, backend).result())

@@ -1,0 +1,95 @@
+"""Chooses the kernels and the mesh for a pair of models, and refuses a pair that cannot fit."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.experimental import mesh_utils
+from jax.sharding import AxisType, Mesh
+
+from speculative import host
+from speculative.checkpoints.protocol import Checkpoint
+from speculative.errors import Error
+from speculative.kernels import Backend, Layout, choose_backend
+from speculative.kernels.packing import is_bfloat16
+from speculative.models import sharding
+from speculative.models.network import Config
+
+_WEIGHTS_SHARE = 0.75  # Of a device's memory, by default. Caches and activations need the rest.
+
+
+class Devices(NamedTuple):
+    all: Sequence[Any]
+    memory: float  # Bytes for each.
+    present: bool = True
+
+    @classmethod
+    def of_this_job(cls) -> "Devices":
+        stats = jax.local_devices()[0].memory_stats() or {}
+        shared = host.memory_bytes() / jax.local_device_count()
+        return cls(jax.devices(), stats.get("bytes_limit", shared))
+
+
+def choose(
+    target: Config,
+    drafts: Sequence[Config],
+    devices: Devices,
+    kernels: str = "auto",
+    dtype: str | None = None,
+    model_parallel: int | None = None,
+) -> Backend:
+    """The target's back end. By default it is split as far as is faster, or as memory needs."""
+    count, platform = len(devices.all), devices.all[0].platform
+    divisors = [parts for parts in range(1, count + 1) if count % parts == 0]
+    if model_parallel not in (None, *divisors):
+        raise Error(
+            f"model_parallel is {model_parallel}, which does not divide the {count} {platform} "
+            f"device(s); set it to one of {', '.join(map(str, divisors))}."
+        )
+    if kernels == "native" and (model_parallel or 1) > 1:
+        raise Error("kernels=native runs on one device; leave it or model_parallel out.")
+    if kernels == "native" or (count == 1 and devices.present):
+        return choose_backend(kernels, dtype, platform)
+
+    unplaced = choose_backend("xla", dtype, platform)
+    for parts in [model_parallel] if model_parallel else divisors:
+        shape = (count // parts, parts)
+        grid = mesh_utils.create_device_mesh(shape, devices.all, allow_split_physical_axes=True)
+        mesh = Mesh(grid, ("data", "model"), axis_types=(AxisType.Auto,) * 2)
+        layout = Layout(mesh, sharding.split_axes(target, parts))
+        backend = dataclasses.replace(unplaced, layout=layout)
+        finer = 2 * parts
+        gains = count % finer == 0 and "heads" in sharding.split_axes(target, finer)
+        gains = gains and sharding.gains_from_split(target, backend.dtype, finer)
+        if not gains and weight_bytes(target, drafts, backend) <= _WEIGHTS_SHARE * devices.memory:
+            break
+    return backend
+
+
+def weight_bytes(target: Config, drafts: Sequence[Config], backend: Backend) -> int:
+    """On one device. The native kernels keep a draft in int8, at a quarter of the size."""
+    drafted = (sharding.bytes_per_device(d, sharding.draft_backend(d, backend)) for d in drafts)
+    return sharding.bytes_per_device(target, backend) + sum(drafted) // (4 if backend.native else 1)
+
+
+def require_room(
+    target: Checkpoint, drafts: Sequence[Config], backend: Backend, devices: Devices
+) -> None:
+    """Fetches the weights only if the answer depends on whether bfloat16 holds them exactly."""
+    needed = weight_bytes(target.config, drafts, backend)
+    if needed > devices.memory and backend.native:
+        narrow = weight_bytes(target.config, drafts, dataclasses.replace(backend, dtype="bfloat16"))
+        if narrow > devices.memory or _holds_bfloat16(target):
+            needed = narrow
+    if needed > devices.memory:
+        remedy = "dtype bfloat16" if backend.dtype == "float32" else "more devices"
+        raise Error(
+            f"The weights for {target.name} take at least {needed / 1e9:.3g} GB, and a device has "
+            f"{devices.memory / 1e9:.3g} GB; use a smaller model, or {remedy}."
+        )
+
+
+def _holds_bfloat16(checkpoint: Checkpoint) -> bool:
+    readers = checkpoint.open_weights()[1]
+    return is_bfloat16(next(read for name, read in readers.items() if "wo/kernel" in name)())

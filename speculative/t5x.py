@@ -1,0 +1,127 @@
+"""Makes T5X's own eval.py and infer.py decode speculatively. See docs/tpu.md."""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import gin
+import jax
+from jaxtyping import Array
+
+from speculative import loading
+from speculative.errors import Error, require_extra
+from speculative.options import Options
+from speculative.running.embedded import Embedded
+
+require_extra("t5x", "speculative.t5x", "t5x")
+
+from t5x import decoding, models  # noqa: E402
+
+__all__ = ["SpeculativeModel"]
+
+_ACTIVATIONS = (("relu",), ("gelu", "linear"))
+_SAMPLING = {"temperature", "topk", "topp", "max_decode_steps", "rescale_log_probs"}
+_UNDERSTOOD = {
+    decoding.beam_search: {"alpha", "max_decode_len"},
+    decoding.temperature_sample: _SAMPLING,
+}
+_FROM_THE_MODEL = {"inputs", "num_decodes", "eos_id", "decode_rng"}
+_UNUSED = {"cache", "cache_offset", "tokens_to_logits"}
+
+
+class SpeculativeModel(models.EncoderDecoderModel):
+    """A configured `EncoderDecoderModel` with its decoding replaced.
+
+    Its `decode_fn` and that function's settings still say what is decoded. `draft` and `gamma` are
+    as for `speculative.load` and `generate`; the draft becomes a constant of T5X's program.
+    """
+
+    def __init__(
+        self,
+        model: models.EncoderDecoderModel,
+        draft: Any,
+        gamma: int | str = "auto",
+        draft_beams: int | None = None,
+        verifier: str | None = None,
+    ) -> None:
+        self.__dict__.update(vars(model))
+        self.FEATURE_CONVERTER_CLS = model.FEATURE_CONVERTER_CLS
+        self._model = model
+        self._options = Options(gamma=gamma, draft_beams=draft_beams, verifier=verifier)
+        self._draft = loading.open_draft(draft, "of T5X", tokenizer=None)
+        activations = tuple(model.module.config.mlp_activations)
+        if activations not in _ACTIVATIONS:
+            raise Error(f"mlp_activations is {activations}; use T5's own, one of {_ACTIVATIONS}.")
+        _settings(model.decode_fn, {})  # An unsupported config fails before the weights load.
+
+    def predict_batch_with_aux(
+        self,
+        params: Any,
+        batch: Mapping[str, Array],
+        rng: Array | None = None,
+        decoder_params: Mapping[str, Any] | None = None,
+        return_all_decodes: bool | None = None,
+        num_decodes: int | None = None,
+        prompt_with_targets: bool = False,
+    ) -> tuple[Array, Mapping[str, Array]]:
+        """T5X's own method runs, so gin's bindings for it hold. XLA drops its unused encoder."""
+        model = copy.copy(self._model)
+        bound = {}
+        with contextlib.suppress(ValueError):
+            bound = gin.get_bindings(type(model).predict_batch_with_aux)
+        if prompt_with_targets or bound.get("prompt_with_targets"):
+            raise Error("prompt_with_targets is not supported; use T5X's own model for it.")
+        model._decode_fn = functools.partial(self._decode, params, batch["encoder_input_tokens"])
+        given = {"return_all_decodes": return_all_decodes, "num_decodes": num_decodes}
+        given["decoder_params"] = decoder_params and dict(decoder_params)  # type: ignore[assignment]
+        given = {name: value for name, value in given.items() if value is not None}
+        return model.predict_batch_with_aux(params, batch, rng, **given)
+
+    def _decode(self, params: Any, source: Array, **given: Any) -> tuple[Array, Array]:
+        """Stands in for `decode_fn`: tokens [batch, decodes, length] and scores, best last."""
+        function, s = _settings(self._model.decode_fn, given)
+        dtype = jax.numpy.dtype(self.module.config.dtype).name
+        embedded = Embedded(params, dtype, s["eos_id"], self._build_drafter)
+        length, count = s["inputs"].shape[1], s["num_decodes"]
+        if function is decoding.beam_search:
+            beams = {"num_beams": count, "length_penalty": s["alpha"]}
+            options = dataclasses.replace(self._options, **beams)
+            return embedded.beam_search(source, s["max_decode_len"] or length, options)
+
+        greedy = s["temperature"] <= decoding.MIN_TEMPERATURE or s["topk"] == 1
+        options = dataclasses.replace(
+            self._options,
+            temperature=0 if greedy else s["temperature"],
+            top_k=s["topk"],
+            top_p=s["topp"] or None,
+            max_new_tokens=min(length, s["max_decode_steps"] or length),
+        )
+        seed = 0 if s["decode_rng"] is None else jax.random.bits(s["decode_rng"])
+        return embedded.sample(source, length, count, options, seed, s["rescale_log_probs"])
+
+    def _build_drafter(self, target: Any, read: Callable) -> Any:
+        self._draft.require_family("of T5X", target.config)
+        return self._draft.build(target, "", read)
+
+
+def _settings(decode_fn: Any, given: dict[str, Any]) -> tuple[Callable, dict[str, Any]]:
+    """Which of T5X's functions this is, and the arguments that it would have been called with."""
+    while isinstance(decode_fn, functools.partial):
+        decode_fn, given = decode_fn.func, decode_fn.keywords | given
+    function = inspect.unwrap(decode_fn)
+    if function not in _UNDERSTOOD:
+        raise Error(f"decode_fn is {decode_fn}; use T5X's beam_search or temperature_sample.")
+    if function is not decode_fn:
+        try:
+            given = gin.get_bindings(decode_fn) | given
+        except ValueError as error:
+            raise Error("decode_fn has a gin scope or a wrapper; bind it without one.") from error
+    defaults = {name: p.default for name, p in inspect.signature(function).parameters.items()}
+    for name in given.keys() - _UNDERSTOOD[function] - _FROM_THE_MODEL - _UNUSED:
+        if name not in defaults or given[name] != defaults[name]:
+            raise Error(f"{function.__name__}.{name} is not supported; leave it out.")
+    return function, defaults | given

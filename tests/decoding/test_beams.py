@@ -1,0 +1,117 @@
+"""Speculative beam search equals plain beam search. test_t5x.py ties the plain one to T5X's."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from speculative import Error
+from speculative.decoding import beam_loop, loop
+from speculative.decoding.pacing import Costs
+from speculative.decoding.protocols import Inputs
+from speculative.decoding.sampling import top_k
+from speculative.running import job
+from tests import tiny, toy
+
+LONGEST, ROWS = 12, 3
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def search(width, draft_width, gamma, target, draft, limits, penalty):
+    decoder = beam_loop.BeamDecoder(target, draft, penalty, width, draft_width, gamma, eos=1)
+    prefix, ones = np.int32([[0], [2], [3]]), np.ones(ROWS, np.int32)
+    first = beam_loop.start(
+        decoder, Inputs(prefix, ones, prefix, ones), limits, capacity=LONGEST + 1
+    )
+    return loop.run(decoder, first, 99, 0, beam_loop.step)
+
+
+SLOW = [(1, 1, 1), (2, 2, 4), (3, 5, 3), (4, 4, 1), (4, 8, 4)]
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [(1, 8, 4), (2, 3, 1), (4, 8, 2), *(pytest.param(s, marks=pytest.mark.slow) for s in SLOW)],
+)
+@settings(deadline=None, max_examples=60, derandomize=True, database=None)
+@given(
+    seed=st.integers(0, 999),
+    noise=st.sampled_from([0, 0.3, 3]),
+    eos_bias=st.sampled_from([-9, 0, 2]),
+    ties=st.booleans(),
+    limits=st.lists(st.integers(1, LONGEST), min_size=ROWS, max_size=ROWS),
+    penalty=st.sampled_from([0.0, 0.6, 2.0]),
+)
+def test_a_draft_changes_no_beam_and_no_score(shape, seed, noise, eos_bias, ties, limits, penalty):
+    logits = np.array(toy.random_table(seed, vocab=6).logits)
+    logits[..., 1] += eos_bias
+    target = toy.Table(logits.round() if ties else logits)
+    draft = toy.Table(target.logits + noise * np.array(toy.random_table(seed + 1, vocab=6).logits))
+    rest = np.int32(limits), penalty
+    plain = search(shape[0], shape[0], 0, target, None, *rest)
+    drafted = search(*shape, target, draft, *rest)
+    jax.tree.map(np.testing.assert_array_equal, drafted.search, plain.search)
+    assert np.all(drafted.calls <= plain.calls)
+    if noise == 0 and not ties:  # The target as its own draft never leaves the tree.
+        np.testing.assert_array_equal(drafted.calls, -(-plain.calls // (shape[2] + 1)))
+
+
+def test_top_k_in_chunks_breaks_ties_as_lax_does():
+    scores = np.random.default_rng(0).integers(0, 900, (4, 5001)).astype(np.float32)
+    jax.tree.map(
+        np.testing.assert_array_equal, list(top_k(scores, 8)), list(jax.lax.top_k(scores, 8))
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "kernels"),
+    [
+        ("t5", "native"),
+        ("gpt2", "xla"),
+        *(pytest.param(*p, marks=pytest.mark.slow) for p in [("t5", "xla"), ("gpt2", "native")]),
+    ],
+)
+def test_networks_in_batches(folders, load, family, kernels):
+    target, texts = getattr(folders, family), [text[:20] for text in tiny.TEXTS]
+    generator = load(target, getattr(folders, f"{family}_draft") + "+copy", kernels=kernels)
+    options = {"num_beams": 3, "max_new_tokens": 20, "batch_size": 4}
+    plain = generator.generate(texts, gamma=0, **options)
+    drafted = generator.generate(texts, gamma=2, draft_beams=8, **options)
+    for ours, theirs in zip(drafted, plain, strict=True):
+        assert [beam.tokens for beam in ours.beams] == [beam.tokens for beam in theirs.beams]
+        scores = ([beam.score for beam in result.beams] for result in (ours, theirs))
+        np.testing.assert_allclose(*scores, rtol=0, atol=0 if kernels == "native" else 1e-3)
+        assert ours.beams[0][:2] == (ours.tokens, ours.text)
+    assert sum(r.target_calls for r in drafted) < sum(r.target_calls for r in plain)
+
+
+def test_beams_that_outgrow_their_buffers_are_unchanged(folders, load, monkeypatch):
+    generator = load(folders.t5, f"{folders.t5_draft}+copy", kernels="native")
+    options = {"num_beams": 3, "max_new_tokens": 20, "gamma": 2, "draft_beams": 8}
+    expected = [result.beams for result in generator.generate(tiny.TEXTS, batch_size=4, **options)]
+    monkeypatch.setattr(job, "_NATIVE_ROOM", 8)
+    results = generator.generate(tiny.TEXTS, batch_size=4, **options)
+    assert [result.beams for result in results] == expected
+    assert max(len(result.tokens) for result in results) > 8
+
+
+def test_only_a_named_draft_must_make_a_tree(folders, load):
+    options = {"num_beams": 2, "max_new_tokens": 4}
+    (result,) = load(folders.t5).generate(["a"], **options)
+    assert result.drafted == 0 and result.to_json()["beams"][1].keys() == {
+        "tokens",
+        "text",
+        "score",
+    }
+    assert "".join(load(folders.t5).stream("a", **options)) == result.text
+    with pytest.raises(Error, match="cannot propose a tree"):
+        load(folders.t5, "copy").generate(["a"], **options)
+
+
+def test_the_default_drafts_only_where_rows_are_cheap():
+    assert Costs(0.02, 128, skips_unused=False).best_tree(1, 4, None, None)[1] > 1
+    assert Costs(0.06, 9, skips_unused=True).best_tree(8, 4, None, None)[1] == 0
+    assert Costs(0.06, 9, skips_unused=True).best_tree(8, 4, 5, 3) == (5, 3)

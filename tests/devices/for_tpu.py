@@ -1,0 +1,58 @@
+"""Compiles the loop for a TPU slice from each set of flags, and prints what is in the program."""
+
+import json
+import math
+import re
+import sys
+
+from speculative.cli import flags, plan, settings
+from speculative.evaluation import tpus
+
+tpus.compile_only()
+
+from speculative.evaluation.planning import outline_job  # noqa: E402
+from speculative.running.hardware import Devices  # noqa: E402
+
+INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%\S+ = (\(.*?\)|\S+) ([\w-]+)\(", re.M)
+
+
+def in_loop(text):
+    """The text of the computations that some `while` reaches, without those inside fusions."""
+    bodies = dict(re.findall(r"^(?:ENTRY )?%(\S+) .*?\{\n(.*?)^\}", text, re.M | re.S))
+    reached, todo = set(), re.findall(r"body=%([\w.-]+)", text)
+    while todo:
+        if (name := todo.pop()) not in reached:
+            reached.add(name)
+            lines = (line for line in bodies[name].splitlines() if " fusion(" not in line)
+            todo += re.findall(r"(?:body|calls|to_apply|computation)=%([\w.-]+)", "\n".join(lines))
+    return "\n".join(bodies[name] for name in reached)
+
+
+def sizes(body, *operations):
+    """The elements in each result of those operations."""
+    shapes = (shape for shape, operation in INSTRUCTION.findall(body) if operation in operations)
+    return [
+        max(
+            math.prod(map(int, filter(None, dims.split(","))))
+            for dims in re.findall(r"\[(.*?)\]", shape)
+        )
+        for shape in shapes
+    ]
+
+
+for case in map(json.loads, sys.argv[1:]):
+    arguments = flags.parse(case, plan.FLAGS, "")
+    tpu = tpus.find(arguments.flags["tpu"])
+    _, job = outline_job(
+        Devices(tpus.devices(tpu), tpu.memory, False), *settings.resolve(arguments)
+    )
+    text = job.compile()[1].as_text()
+    body = in_loop(text)
+    facts = {
+        "instructions": len(INSTRUCTION.findall(body)),
+        "host": re.findall(r"is_host_transfer=true| (?:in|out)feed\(|callback|S\(5\)", text),
+        "copies": sizes(body, "copy", "transpose"),
+        "gathers": sizes(body, "all-gather", "all-gather-start", "all-to-all"),
+        "reduces": len(sizes(body, "all-reduce", "all-reduce-start", "reduce-scatter")),
+    }
+    print(json.dumps(facts), flush=True)

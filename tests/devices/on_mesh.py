@@ -1,0 +1,33 @@
+"""Run with 8 CPU devices: decodes on each mesh, and prints what it saw."""
+
+import json
+import sys
+
+import jax
+
+import speculative
+from speculative.checkpoints.tensor_file import Tensor
+from tests import tiny
+
+target, draft, options, *meshes = sys.argv[1:]
+sizes, read = {}, Tensor.read
+
+
+def recording(tensor, *arguments):
+    part = read(tensor, *arguments)
+    sizes[tensor.name] = part.size
+    return part
+
+
+Tensor.read = recording
+for parts in meshes:
+    generator = speculative.load(target, draft, model_parallel=int(parts))
+    results = generator.generate(tiny.TEXTS * 3, **json.loads(options))
+    first = next(iter(generator._programs._compiled.values())).out_info
+    cache = jax.tree.leaves(first.target)[0]
+    facts = {
+        "tokens": [result.tokens for result in results],
+        "cache": cache.sharding.shard_shape(cache.shape)[:2],
+        "read": sizes.get("decoder.block.1.layer.0.SelfAttention.q.weight"),
+    }
+    print(json.dumps(facts))

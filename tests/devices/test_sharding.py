@@ -1,0 +1,88 @@
+import json
+
+import pytest
+
+import speculative
+from speculative import Error
+from speculative.running import hardware
+from tests import processes, tiny
+
+SAMPLED = {"temperature": 1.0, "max_new_tokens": 16, "gamma": 3, "batch_size": 8}
+
+
+@pytest.fixture
+def expected(folders, load):
+    return lambda target, **o: [
+        r.tokens for r in load(target, "none").generate(tiny.TEXTS * 3, **o)
+    ]
+
+
+def on_meshes(target, draft, options, *parts):
+    out, _ = processes.run(
+        "tests/devices/on_mesh.py", target, draft, json.dumps(options), *parts, devices=8
+    )
+    return [json.loads(line) for line in out.splitlines()]
+
+
+def test_every_mesh_of_eight_devices_gives_the_tokens_of_one(folders, expected):
+    found = on_meshes(folders.wide, f"{folders.t5_draft}+copy", SAMPLED, 8, 4, 1)
+    assert [mesh["tokens"] for mesh in found] == [expected(folders.wide, **SAMPLED)] * 3
+    assert [mesh["cache"] for mesh in found] == [[8, 1], [4, 2], [1, 8]]  # Rows and heads.
+
+
+@pytest.mark.slow
+def test_each_device_reads_only_its_shard(folders):
+    found = on_meshes(folders.wide, "none", {"max_new_tokens": 1}, 8, 2)
+    assert [mesh["read"] for mesh in found] == [40 * 48 // 8, 40 * 48 // 2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("target", "draft", "options"),
+    [
+        ("wide", "t5_draft", {"num_beams": 2, "gamma": 2, "max_new_tokens": 12}),
+        ("wide", "wide", SAMPLED | {"temperature": 0, "max_new_tokens": 140}),  # It must grow.
+        ("t5", "t5_draft", SAMPLED | {"batch_size": 3}),  # Neither heads nor rows divide.
+        ("gpt2", "gpt2_draft", SAMPLED),
+    ],
+)
+def test_other_kinds_of_decoding_on_a_mesh(folders, expected, target, draft, options):
+    target, draft = getattr(folders, target), getattr(folders, draft)
+    assert on_meshes(target, draft, options, 4)[0]["tokens"] == expected(target, **options)
+
+
+@pytest.mark.parametrize("parts", [4, pytest.param(2, marks=pytest.mark.slow)])
+def test_two_processes_give_the_tokens_of_one_and_only_the_first_writes(folders, expected, parts):
+    flags = [f"--{name}={value}" for name, value in SAMPLED.items()]
+    models = "--target", folders.wide, "--draft", folders.t5_draft, f"--model_parallel={parts}"
+    first, second = processes.run_on_two_hosts(
+        "generate", *models, *flags, "--json", *tiny.TEXTS * 3, devices=2
+    )
+    assert [json.loads(line)["tokens"] for line in first.splitlines()] == expected(
+        folders.wide, **SAMPLED
+    )
+    assert second == ""
+
+
+def test_a_mesh_that_cannot_be_made_is_refused(folders):
+    with pytest.raises(Error, match="does not divide the 1 cpu"):
+        speculative.load(folders.t5, model_parallel=2)
+
+
+@pytest.mark.parametrize("kernels", ["native", "xla"])
+def test_a_model_too_large_for_the_memory_is_refused_unread(folders, monkeypatch, bucket, kernels):
+    monkeypatch.setattr(hardware.host, "memory_bytes", lambda: 8e9)
+    size = {"native": "22.7", "xla": "45.4"}[kernels]
+    with pytest.raises(Error, match=f"take at least {size} GB, and a device has 8 GB"):
+        speculative.load("t5_11B", "none", kernels=kernels, vocabulary=f"{folders.t5}/spiece.model")
+
+
+def test_float32_weights_count_in_full_unless_bfloat16_holds_them(tmp_path, monkeypatch):
+    folder = tiny.write_t5(tmp_path / "model")
+    size = (tmp_path / "model/model.safetensors").stat().st_size
+    monkeypatch.setattr(hardware.host, "memory_bytes", lambda: 0.8 * size)
+    with pytest.raises(Error, match="dtype bfloat16"):
+        speculative.load(folder, "none")
+    rounded = lambda t: t.update({n: a.astype("bfloat16").astype("f4") for n, a in t.items()})  # noqa: E731
+    tiny.edit_tensors(folder, rounded)
+    assert speculative.load(folder, "none")._target.step_bytes() < 0.5 * size

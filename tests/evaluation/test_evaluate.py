@@ -1,0 +1,200 @@
+import json
+import resource
+import shutil
+import signal
+import time
+
+import numpy as np
+import pytest
+
+import speculative
+from speculative.evaluation import metrics
+from speculative.evaluation.measures import AlphaMeter
+from speculative.evaluation.run_folder import RunFolder
+from speculative.options import Options
+from speculative.running.batching import batches
+from tests import processes, tiny, toy
+from tests.processes import ROOT
+
+ROWS = [{"en": " ".join(tiny.WORDS[i : i + 3]), "de": tiny.WORDS[i]} for i in range(7)]
+PREFIX = "translate English to German: "
+
+
+@pytest.fixture
+def flags(folders, tmp_path):
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
+    return [
+        "evaluate", "--target", folders.t5, "--draft", folders.t5_draft, "--task=wmt_ende",
+        "--input", tmp_path / "rows.jsonl", "--max_new_tokens=12", "--temperature=1", "--gamma=2",
+        "--batch_size=2", "--output_dir", tmp_path / "run",
+    ]  # fmt: skip
+
+
+@pytest.fixture
+def evaluate(cli, flags, load, monkeypatch):
+    monkeypatch.setattr(speculative, "load", load, raising=False)  # To share compiled programs.
+    return lambda *more: cli(*flags, *more)
+
+
+@pytest.fixture
+def expected(folders, load):
+    inputs = [PREFIX + row["en"] for row in ROWS]
+    return [
+        r.tokens
+        for r in load(folders.t5, "none").generate(inputs, max_new_tokens=12, temperature=1)
+    ]
+
+
+def predicted(folder):
+    records = [json.loads(line) for line in (folder / "predictions.jsonl").read_text().splitlines()]
+    assert [record["index"] for record in records] == list(range(len(records)))
+    return [record["tokens"] for record in records]
+
+
+def test_a_run_and_its_repeat_from_the_operative_config(evaluate, cli, expected, tmp_path):
+    run = evaluate()
+    found = json.loads((tmp_path / "run/metrics.json").read_text())
+    assert json.loads(run.out) == found and predicted(tmp_path / "run") == expected
+    assert (found["identical"], found["examples"], found["bleu"] >= 0) == (1, 7, True)
+    assert 0.2 < found["alpha"] < 1 < found["tokens_per_call"] and found["c"] > 0
+    assert found["expected_speedup"] == speculative.theory.speedup(found["alpha"], 2, found["c"])
+    assert found["speedup_interval"][0] <= found["speedup"] <= found["speedup_interval"][1]
+    assert found["versions"]["jax"] and found["hardware"]["kernels"] == "native"
+    cli("evaluate", "--gin_file", tmp_path / "run/config.gin", "--output_dir", tmp_path / "again")
+    assert predicted(tmp_path / "again") == expected
+
+
+@pytest.mark.parametrize("share", [0, 0.1, 0.5, 0.99, 1])
+def test_a_log_that_is_cut_anywhere_resumes(evaluate, expected, tmp_path, share):
+    evaluate()
+    log = tmp_path / "run/predictions.jsonl"
+    kept = log.read_bytes()[: int(share * log.stat().st_size)]
+    log.write_bytes(kept)
+    (tmp_path / "run/metrics.json").unlink()
+    assert evaluate().status == 0 and predicted(tmp_path / "run") == expected
+    assert log.read_bytes().startswith(kept.rpartition(b"\n")[0])
+
+
+@pytest.mark.slow
+def test_a_full_disk_and_then_a_kill_lose_nothing(flags, evaluate, expected, tmp_path):
+    def limit_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1500, 1500))
+
+    command, log = ("-m", "speculative", *flags), tmp_path / "run/predictions.jsonl"
+    no_cache = {"JAX_ENABLE_COMPILATION_CACHE": "false", "PYTHONDONTWRITEBYTECODE": "1"}
+    _, err = processes.run(*command, status=1, preexec_fn=limit_files, environment=no_cache)
+    assert "Cannot write" in err and "Traceback" not in err and log.stat().st_size == 1500
+    process = processes.start(*command)
+    while log.stat().st_size <= 1500 and process.poll() is None:
+        time.sleep(0.001)
+    process.kill()
+    processes.finish(process, -signal.SIGKILL)
+    assert evaluate().status == 0 and predicted(tmp_path / "run") == expected
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [("--seed=1", "seed is 0, not 1"), ("--draft=copy", "not 'copy'"), ("--field=de", "examples")],
+)
+def test_another_configuration_is_refused(evaluate, expected, tmp_path, flag, message):
+    evaluate()
+    run = evaluate(flag)
+    assert run.status == 1 and message in run.err and predicted(tmp_path / "run") == expected
+
+
+def test_a_folder_in_use_or_of_another_program_is_refused(evaluate, tmp_path):
+    with RunFolder(str(tmp_path / "run"), "predictions.jsonl") as folder:
+        folder.resume({})
+        assert "Another run is writing" in evaluate().err
+    (tmp_path / "run/config.gin").write_text("# T5X's")
+    assert "another program's config.gin" in evaluate().err
+
+
+def test_a_stored_folder_of_format_1_opens_whole(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/data/run_format_1", tmp_path / "run")
+    manifest = json.loads((folder / "run.json").read_text())
+    with RunFolder(str(folder), "predictions.jsonl") as run:
+        records = run.resume(manifest["settings"] | {"a later setting": 1})
+    assert [record["text"] for record in records] == ["Das Haus ist wunderbar.", "Vielen Dank."]
+    (folder / "run.json").write_text(json.dumps(manifest | {"format": 2}))
+    with (
+        RunFolder(str(folder), "predictions.jsonl") as run,
+        pytest.raises(speculative.Error, match="upgrade"),
+    ):
+        run.resume(manifest["settings"])
+
+
+def test_a_run_in_a_bucket_resumes(evaluate, expected, bucket, tmp_path):
+    assert evaluate(f"--output_dir={bucket.url}/remote").status == 0
+    log = tmp_path / "remote/predictions.jsonl"
+    log.write_text("".join(log.read_text().splitlines(keepends=True)[:3]))
+    assert evaluate(f"--output_dir={bucket.url}/remote").status == 0
+    assert predicted(tmp_path / "remote") == expected
+
+
+@pytest.mark.slow
+def test_on_eight_devices_and_then_two_processes(flags, expected, tmp_path):
+    processes.run("-m", "speculative", *flags, "--model_parallel=4", devices=8)
+    found = json.loads((tmp_path / "run/metrics.json").read_text())
+    assert predicted(tmp_path / "run") == expected and found["hardware"]["mesh"] == {
+        "data": 2,
+        "model": 4,
+    }
+    log = tmp_path / "run/predictions.jsonl"
+    log.write_bytes(log.read_bytes()[:1500])
+    first, second = processes.run_on_two_hosts(*flags, "--model_parallel=4", devices=4)
+    assert predicted(tmp_path / "run") == expected and second == ""
+    assert json.loads(first)["alpha"] == pytest.approx(found["alpha"], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--task=wmt", "no task wmt"),
+        ("--limit=0", "limit is 0"),
+        ("--input=missing", "input is 'missing'"),
+        ("--reference_field=fr", "has no field fr"),
+        ("--output_dir=", "No output_dir"),
+        ("stray", "only flags"),
+    ],
+)
+def test_bad_input(evaluate, tmp_path, flag, message):
+    run = evaluate(flag)
+    assert (run.status, run.err.count("\n")) == (1, 1) and message in run.err
+    assert not (tmp_path / "run/run.json").exists()
+
+
+def test_alpha_is_the_mean_overlap_along_the_target_s_text(folders, load):
+    generator = load(folders.t5, folders.t5_draft, kernels="native")
+    options, source = {"temperature": 1.0, "max_new_tokens": 9}, [5, 9, 1]
+    (result,) = generator.generate([source], **options)
+    (batch,) = batches(generator._prompts([source], Options()), 1, generator._target)
+    sums, (count,) = AlphaMeter([generator]).measure(batch, Options(**options), [1.0, 0.3])
+    p, q = (
+        np.array(
+            [
+                toy.standardise(row)
+                for row in tiny.forced_logits(m, [source], [[0, *result.tokens]])[0]
+            ]
+        )[:count]
+        for m in (generator._target, generator._drafter.model)
+    )
+    assert count == min(8, len(result.tokens))
+    np.testing.assert_allclose(
+        sums[0, 0], [np.minimum(p / lenience, q).sum() for lenience in (1, 0.3)], 1e-4
+    )
+
+
+def test_the_metrics_by_hand():
+    # With the `intl` tokenizer the quotation marks are tokens: 5/6, 4/5, 3/4 and 2/3 match.
+    found = metrics.bleu(["„a b c“ d"], ["„a b c“ x"])["bleu"]
+    assert found == pytest.approx(100 * (2 / 6) ** 0.25)
+    # Split into sentences, a swap of two costs the summary-level LCS nothing.
+    found = metrics.rouge(["a b . c d"], ["c d . a b"])
+    assert found == pytest.approx({"rouge1": 100, "rouge2": 200 / 3, "rougeLsum": 100})
+
+
+def test_an_interval_has_the_normal_width():
+    rows = np.c_[np.random.default_rng(1).normal(size=400), np.ones(400)]
+    _, low, high = metrics.interval(rows, np.divide)
+    assert high - low == pytest.approx(2 * 1.96 * rows[:, 0].std() / 20, rel=0.1)

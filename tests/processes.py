@@ -1,0 +1,45 @@
+"""Runs Python in processes of its own, for what a process can set up only once."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+
+def start(*arguments, devices=1, environment=None, **options):
+    variables = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)} | (environment or {})
+    variables["PYTHONPATH"] = os.pathsep.join([str(ROOT), variables.get("PYTHONPATH", "")])
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "cwd": ROOT} | options
+    return subprocess.Popen(
+        [sys.executable, *map(str, arguments)], env=variables, text=True, **options
+    )
+
+
+def finish(process, status=0):
+    try:
+        out, err = process.communicate(timeout=1200)
+    finally:
+        process.kill()
+    assert process.returncode == status, err[-4000:]
+    return out, err
+
+
+def run(*arguments, status=0, **options):
+    return finish(start(*arguments, **options), status)
+
+
+def run_on_two_hosts(*arguments, devices):
+    """The standard output of each."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"--coordinator=127.0.0.1:{probe.getsockname()[1]}"
+    command = ("-m", "speculative", *arguments, address, "--num_processes=2")
+    hosts = [start(*command, f"--process_id={rank}", devices=devices) for rank in range(2)]
+    try:
+        return [finish(host)[0] for host in hosts]
+    finally:
+        for host in hosts:
+            host.kill()

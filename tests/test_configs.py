@@ -1,0 +1,58 @@
+import jax
+import pytest
+
+from speculative.checkpoints.known import T5X_CHECKPOINTS
+from speculative.cli import flags, settings
+from speculative.decoding import loop
+from speculative.evaluation.planning import outline_job
+from speculative.reproduction.setting import TASKS, published
+from speculative.running.hardware import Devices
+
+FILES = sorted(str(path.relative_to(settings.CONFIGS)) for path in settings.CONFIGS.rglob("*.gin"))
+OURS = [name for name in FILES if not name.startswith("t5x/")]  # That one is for T5X's programs.
+QUICK = ["models/t5_small.gin", "sampling/beams.gin"]
+
+
+def arguments(*files):
+    return flags.Arguments({"gin_file": ["models/t5_1_1_small.gin", *files]}, [])
+
+
+@pytest.mark.parametrize(
+    "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in OURS]
+)
+def test_every_config_s_loop_traces_from_shapes(hub, name):
+    load, options = settings.resolve(arguments(name))
+    if name.startswith("pairs/") and "/" in load["target"]:
+        hub(load["draft"])
+    _, job = outline_job(Devices(jax.devices(), 1e12, present=False), load, options)
+
+    def decode(*arguments):
+        first = job._start(*arguments[1:], capacity=job._capacity())
+        return loop.run(arguments[0], first, 9, 0, job._step).tokens
+
+    tokens = jax.eval_shape(decode, job.decoder, *job._start_arguments(*job._row_arguments))
+    assert (tokens.shape[0], tokens.shape[-1]) == (1, job._capacity())
+
+
+def test_every_public_checkpoint_has_a_config():
+    for name in T5X_CHECKPOINTS:
+        assert settings.read(arguments(f"models/{name}.gin"))["load"] == {"target": name}
+
+
+def test_every_row_of_table_2_has_a_config():
+    for row in published("table2"):
+        size = row["draft"].removeprefix("T5-")
+        calls = settings.read(
+            arguments(f"paper/{row['task'].lower()}_{size}_t{row['temperature']}.gin")
+        )
+        assert (calls["load"]["target"], calls["load"]["draft"]) == (
+            "flan_t5_xxl",
+            f"flan_t5_{size}",
+        )
+        assert calls["evaluate"]["task"] == TASKS[row["task"]]
+        wanted = {
+            "gamma": int(row["gamma"]),
+            "temperature": int(row["temperature"]),
+            "verifier": "token",
+        }
+        assert wanted.items() <= calls["generate"].items()

@@ -1,0 +1,99 @@
+"""Runs the manual's examples, with tiny models in place of the public ones, and the notebook."""
+
+import json
+import re
+import shlex
+import sys
+from importlib import import_module
+
+import pytest
+
+from speculative.cli import flags
+from speculative.cli.main import COMMANDS
+from tests import tiny
+from tests.processes import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+ELSEWHERE = (
+    "gs://",
+    "--tpu",
+    "--module_import",
+    "--coordinator",
+    "paper/",
+    "--lm1b",
+)  # Parsed only.
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
+
+
+def marked(pages):
+    return [
+        pytest.param(p, id=p.name, marks=[pytest.mark.slow] * (p.name != "drafters.md"))
+        for p in pages
+    ]
+
+
+@pytest.fixture
+def shrink(folders, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    rows = [dict.fromkeys(["en", "de"], " ".join(tiny.WORDS[i : i + 4])) for i in range(2)]
+    for name in ("news.jsonl", "newstest2013.jsonl", "newstest2014.jsonl"):
+        (tmp_path / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (tmp_path / "german.txt").write_text("\n".join(tiny.TEXTS))
+    (tmp_path / "pairs").mkdir()  # Gin looks here before the packaged configs.
+    pair = f"load.target = '{folders.t5}'\nload.draft = '{folders.t5_draft}'\n"
+    (tmp_path / "pairs/t5_large_small.gin").write_text(pair)
+    return lambda text: text.replace("google-t5/t5-large", folders.t5).replace(
+        "google-t5/t5-small", folders.t5_draft
+    )
+
+
+@pytest.mark.parametrize("page", marked(PAGES))
+def test_the_examples_run(page, shrink, cli, tmp_path):
+    """A block whose first line is a comment with a file's name is saved under that name."""
+    names = {}
+    for block in map(shrink, blocks(page, "(?:python|gin)")):
+        if saved := re.match(r"# (\w+\.(py|gin))\n", block):
+            (tmp_path / saved[1]).write_text(block)
+            sys.path.append(str(tmp_path))
+        else:
+            exec(block, names)
+    for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
+        if line.startswith("speculative "):
+            command, *arguments = shlex.split(shrink(line), comments=True)[1:]
+            assert flags.parse(arguments, import_module(f"speculative.cli.{command}").FLAGS, "")
+            if not any(mark in line for mark in ELSEWHERE):
+                run = cli(command, *arguments)
+                assert run.status == 0, (line, run.err)
+                assert not re.search(r"Identical to plain decoding: (\d+) of (?!\1)", run.err)
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
+            assert (page.parent / link).exists(), (page.name, link)
+
+
+def test_every_flag_is_in_the_manual():
+    manual = "".join(page.read_text("utf-8") for page in PAGES)
+    names = {flag.name for c in COMMANDS for flag in import_module(f"speculative.cli.{c}").FLAGS}
+    assert {name for name in names if f"--{name}" not in manual} == set()
+
+
+@pytest.mark.slow
+def test_the_notebook_runs(hub, monkeypatch):
+    import nbclient
+    import nbformat
+
+    monkeypatch.setenv("DEMO_PAIR", f"{hub('google/flan-t5-small')} {hub('google-t5/t5-small')}")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    notebook = nbformat.read(ROOT / "notebooks/demo.ipynb", 4)
+    nbclient.NotebookClient(notebook, timeout=900, kernel_name="python3").execute()
+    shown = [
+        output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])
+    ]
+    assert any("line-through" in data.get("text/html", "") for data in shown)
+    assert any("image/png" in data for data in shown)

@@ -1,0 +1,187 @@
+"""T5X's own programs and decoding functions, with and without the adapter."""
+
+import functools
+import importlib.util
+import json
+
+import jax
+import numpy as np
+import pytest
+from flax import traverse_util
+
+import speculative
+from speculative import Error, loading
+from speculative.checkpoints.t5x_arrays import open_arrays
+from speculative.cli.settings import CONFIGS
+from speculative.options import Options
+from speculative.running.embedded import Embedded
+from speculative.storage import Folder
+from tests import processes
+
+needs_t5x = pytest.mark.skipif(
+    not importlib.util.find_spec("t5x"), reason="T5X is not installed: it is the t5x extra"
+)
+
+
+def stored(folder):
+    """The parameter tree as T5X restores it, the padded inputs, and T5X's outputs."""
+    arrays = open_arrays(Folder(folder / "checkpoint_1000"))
+    flat = {name: np.float32(array.read().result()) for name, array in arrays.items()}
+    expected = json.loads((folder / "expected.json").read_text())
+    inputs = [case["encoder_input_tokens"] for case in expected["cases"]]
+    return traverse_util.unflatten_dict(flat, sep="/"), padded(inputs, 160), expected
+
+
+def padded(rows, length):
+    return np.int32([row + [0] * (length - len(row)) for row in rows])
+
+
+@pytest.mark.parametrize("name", ["v1_0_legacy_bf16", "scalable_scanned"])
+def test_decoding_inside_a_jit_gives_t5x_s_tokens_and_scores(t5x_folders, name):
+    params, source, expected = stored(t5x_folders / name)
+    draft = loading.open_draft(t5x_folders / "v1_1_orbax", "", None)
+
+    @jax.jit
+    def decode(params, source):
+        inside = Embedded(params, "float32", 1, lambda target, read: draft.build(target, "", read))
+        return inside.sample(source, 32, 1, Options(gamma=3, max_new_tokens=32), 0, rescaled=False)
+
+    tokens, scores = decode(params, source)
+    cases = expected["cases"]
+    np.testing.assert_array_equal(tokens[:, 0], padded([c["greedy_tokens"] for c in cases], 32))
+    np.testing.assert_allclose(scores[:, 0], [c["greedy_log_prob"] for c in cases], atol=1e-3)
+
+
+def test_the_missing_extra_is_named(monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(Error, match="install the t5x extra"):
+        exec(compile(open(speculative.__path__[0] + "/t5x.py").read(), "t5x", "exec"), {})  # noqa: SIM115
+
+
+@pytest.fixture
+def model_with(t5x_folders):
+    import seqio
+    from t5x import models
+    from t5x.examples.t5 import network
+
+    params, source, expected = stored(t5x_folders / "v1_1_legacy")
+    known = {k: v for k, v in expected["config"].items() if hasattr(network.T5Config, k)}
+    module = network.Transformer(network.T5Config(vocab_size=256, **known))
+    vocabulary = seqio.PassThroughVocabulary(256, eos_id=1)
+    batch = {"encoder_input_tokens": source, "decoder_input_tokens": np.zeros((5, 24), np.int32)}
+    build = functools.partial(models.EncoderDecoderModel, module, vocabulary, vocabulary, None)
+    return build, params, batch
+
+
+@needs_t5x
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("function", "settings", "decodes"),
+    [
+        ("temperature_sample", {"temperature": 0.0, "topk": 0}, 1),
+        ("temperature_sample", {"temperature": 0.0, "rescale_log_probs": False}, 1),
+        ("temperature_sample", {"max_decode_steps": 5}, 2),
+        ("beam_search", {}, 1),
+        ("beam_search", {"alpha": 1.0}, 3),
+    ],
+)
+def test_predictions_and_scores_equal_t5x_s(model_with, t5x_folders, function, settings, decodes):
+    from t5x import decoding
+
+    from speculative.t5x import SpeculativeModel
+
+    build, params, batch = model_with
+    theirs = build(decode_fn=functools.partial(getattr(decoding, function), **settings))
+    ours = SpeculativeModel(theirs, t5x_folders / "v1_1_orbax", gamma=2)
+    options = {"num_decodes": decodes, "return_all_decodes": True}
+    (tokens, aux), (wanted, wanted_aux) = (
+        jax.jit(functools.partial(model.predict_batch_with_aux, **options))(params, batch)
+        for model in (ours, theirs)
+    )
+    np.testing.assert_array_equal(tokens, wanted)
+    np.testing.assert_allclose(aux["scores"], wanted_aux["scores"], atol=1e-3)
+
+
+@needs_t5x
+@pytest.mark.slow
+def test_what_would_decode_otherwise_is_refused(model_with):
+    from t5x import decoding
+
+    from speculative.t5x import SpeculativeModel
+
+    build, params, batch = model_with
+    with pytest.raises(Error, match="logit_callback_fn is not supported"):
+        SpeculativeModel(
+            build(functools.partial(decoding.temperature_sample, logit_callback_fn=id)), "copy"
+        )
+    with pytest.raises(Error, match="use T5X's beam_search or temperature_sample"):
+        SpeculativeModel(build(print), "copy")
+    with pytest.raises(Error, match="prompt_with_targets"):
+        SpeculativeModel(build(), "none").predict_batch_with_aux(
+            params, batch, prompt_with_targets=True
+        )
+
+
+MODEL = """
+from __gin__ import dynamic_registration
+import seqio
+from t5x import decoding, models, utils
+from t5x.examples.t5 import network
+include 't5x/examples/t5/t5_1_1/base.gin'
+include 't5x/configs/runs/{program}.gin'
+seqio.SentencePieceVocabulary.sentencepiece_model_file = '{vocabulary}'
+seqio.SentencePieceVocabulary.extra_ids = 100
+network.T5Config:
+  vocab_size = 256
+  dtype = 'float32'
+  emb_dim = 32
+  num_heads = 4
+  num_encoder_layers = 2
+  num_decoder_layers = 2
+  head_dim = 6
+  mlp_dim = 48
+utils.RestoreCheckpointConfig.dtype = 'float32'
+utils.DatasetConfig.batch_size = 4
+DROPOUT_RATE = 0.0
+MIXTURE_OR_TASK_NAME = 'words'
+MIXTURE_OR_TASK_MODULE = 'tests.seqio_task'
+TASK_FEATURE_LENGTHS = {{'inputs': 32, 'targets': 16}}
+CHECKPOINT_PATH = '{checkpoint}'
+""".replace(
+    "from t5x import decoding, models, utils",
+    "from t5x import decoding\nfrom t5x import models\nfrom t5x import utils",
+)
+DECODING = {
+    "eval": "models.EncoderDecoderModel.predict_batch_with_aux.num_decodes = 3",
+    "infer": "models.EncoderDecoderModel.decode_fn = @decoding.temperature_sample\n"
+    "decoding.temperature_sample.temperature = 0.0\ndecoding.temperature_sample.topk = 0",
+}
+
+
+@needs_t5x
+@pytest.mark.slow
+@pytest.mark.parametrize("program", ["eval", "infer"])
+def test_t5x_s_programs_write_the_same_predictions(t5x_folders, folders, tmp_path, program):
+    vocabulary, checkpoint = (
+        f"{folders.t5}/spiece.model",
+        t5x_folders / "v1_1_legacy/checkpoint_1000",
+    )
+    config = MODEL.format(program=program, vocabulary=vocabulary, checkpoint=checkpoint)
+    (tmp_path / "model.gin").write_text(config + DECODING[program])
+    adapter = [
+        f"--gin_file={CONFIGS}/t5x/speculative.gin",
+        f"--gin.DRAFT='{t5x_folders}/v1_1_orbax'",
+        "--gin.GAMMA=2",
+    ]
+    written = []
+    for name, extra in {"theirs": [], "ours": adapter}.items():
+        flags = (
+            f"--gin_file={tmp_path}/model.gin",
+            f"--gin.{program.upper()}_OUTPUT_DIR='{tmp_path / name}'",
+        )
+        processes.run(
+            "-m", f"t5x.{program}", *flags, *extra, environment={"TEST_VOCABULARY": vocabulary}
+        )
+        (path,) = (p for p in (tmp_path / name).rglob("words-*.jsonl*") if "metrics" not in p.name)
+        written.append([json.loads(line)["prediction"] for line in path.read_text().splitlines()])
+    assert written[0] == written[1] and len(written[0]) == 6
