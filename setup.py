@@ -41,7 +41,7 @@ setup(
         "sacrebleu>=2.0",
         "safetensors>=0.5",
         "sentencepiece>=0.2",
-        "tensorstore>=0.1.71",
+        "tensorstore>=0.1.87",
         "tokenizers>=0.20",
     ],
     extras_require={

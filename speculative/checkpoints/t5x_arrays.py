@@ -63,9 +63,13 @@ def unreadable(what: str, error: Exception) -> Error:
     return Error(f"Cannot read {what} ({store_fault(error)}); copy the checkpoint again.")
 
 
-def _open(folder: Folder, store: Any, driver: str, path: str, context: ts.Context) -> ts.Future:
+def _require_inside(folder: Folder, path: str) -> None:
     if not _INNER_PATH.fullmatch(path):
         raise Error(f"{folder} refers to {path!r}, outside its folder; use another checkpoint.")
+
+
+def _open(folder: Folder, store: Any, driver: str, path: str, context: ts.Context) -> ts.Future:
+    _require_inside(folder, path)
     spec = {"driver": driver, "fill_missing_data_reads": False, "recheck_cached_data": False}
     inner = store / f"{path.rstrip('/')}/"
     return ts.open(spec, kvstore=inner, context=context, read=True, open=True)
@@ -116,7 +120,34 @@ def _read_orbax(state: Folder) -> tuple[_Index, Any, str]:
             raise unreadable(f"{state}/_METADATA", error) from error
     store = state.store
     if state.read("manifest.ocdbt") is not None:
+        _check_data_files(state)
         store = ts.KvStore.open({"driver": "ocdbt", "base": store.spec()}).result()
     elif metadata.get("use_ocdbt"):
         raise Error(f"{state}/manifest.ocdbt is missing; copy the checkpoint again.")
     return index, store, "zarr3" if metadata.get("use_zarr3") else "zarr"
+
+
+def _check_data_files(state: Folder) -> None:
+    """OCDBT packs many arrays into each file, and its own errors do not say which file is short."""
+
+    def place(location: str) -> tuple[str, int]:
+        _, base, path, offset, length = location.split(":")
+        _require_inside(state, base + path)
+        return base + path, int(offset) + int(length)
+
+    file = "manifest.ocdbt"
+    sizes: dict[str, int] = {}
+    try:
+        nodes = [ts.ocdbt.dump(state.store).result()["versions"][-1]["root"]["location"]]
+        while nodes:
+            file, _ = place(node := nodes.pop())
+            for entry in ts.ocdbt.dump(state.store, node).result()["entries"]:
+                nodes += [entry["location"]] if "location" in entry else []
+                if "indirect_value" in entry:
+                    path, end = place(entry["indirect_value"])
+                    sizes[path] = max(end, sizes.get(path, 0))
+        for file, size in sizes.items():
+            if not state.store.read(file, byte_range=slice(size - 1, size)).result().value:
+                raise ValueError("it is missing")
+    except (ValueError, LookupError, TypeError) as error:
+        raise unreadable(f"{state}/{file}", error) from error

@@ -146,7 +146,10 @@ def _grow(
     scores = jnp.where(spread < decoder.width, take(state.search.live.scores, spread), -jnp.inf)
     carry = (state.drafter, padded, scores, jnp.int32(0), jnp.int32(decoder.width))
     (cache, level, _, first, end), levels = jax.lax.scan(add_level, carry, length=decoder.gamma)
-    cache = read(cache, level, first, end)[1]  # Any of the last level may become a beam.
+    # Any of the last level may become a beam, so it is cached too. Nothing depends on that pass,
+    # and outside a loop of its own XLA would copy the cache to keep it apart from `keep`.
+    once = state.live.any().astype(jnp.int32)
+    cache = jax.lax.fori_loop(0, once, lambda _, cache: read(cache, level, first, end)[1], cache)
     return jax.tree.map(lambda top, rest: jnp.concatenate([top, *rest], 1), roots, levels), cache
 
 

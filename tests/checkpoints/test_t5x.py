@@ -137,7 +137,7 @@ def test_a_shard_is_that_part_of_the_whole(t5x_folders, name):
 
 
 def cut(path):
-    path.write_bytes(path.read_bytes()[:-20])
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
 
 
 def largest_data_file(step):
