@@ -7,7 +7,9 @@ HERE = Path(__file__).parent
 (VERSION,) = re.findall(
     r'__version__ = "(.+)"', (HERE / "speculative/__init__.py").read_text("utf-8")
 )
-SEQIO = ["importlib_resources", "seqio", "tensorflow", "tensorflow-datasets"]
+# TensorFlow Datasets 4.9 cannot read a data set under protobuf 7, which later sentencepieces need.
+SEQIO_LIMITS = ["protobuf<7", "sentencepiece<0.2.2"]
+SEQIO = ["importlib_resources", "seqio", "tensorflow", "tensorflow-datasets", *SEQIO_LIMITS]
 T5X_COMMIT = "cc342d419ec3e3e9c4bf1df33c82330cafdc1e16"
 T5X_IMPORTS = ["grain", "tensorboard"]
 

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import json
+import re
 
 import jax
 import numpy as np
@@ -182,6 +183,10 @@ def test_t5x_s_programs_write_the_same_predictions(t5x_folders, folders, tmp_pat
         processes.run(
             "-m", f"t5x.{program}", *flags, *extra, environment={"TEST_VOCABULARY": vocabulary}
         )
-        (path,) = (p for p in (tmp_path / name).rglob("words-*.jsonl*") if "metrics" not in p.name)
+        (path,) = (
+            p
+            for p in (tmp_path / name).rglob("words-*.jsonl*")
+            if not re.search("metrics|COMPLETED", p.name)
+        )
         written.append([json.loads(line)["prediction"] for line in path.read_text().splitlines()])
     assert written[0] == written[1] and len(written[0]) == 6

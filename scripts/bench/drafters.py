@@ -1,7 +1,7 @@
 """Tokens per call and speed-up for each drafter, verifier and γ, at batch size 1."""
 
 import argparse
-import itertools
+import random
 import sys
 import tempfile
 from pathlib import Path
@@ -88,7 +88,12 @@ def _run_task(arguments: argparse.Namespace, task: str, texts: list[str]) -> dic
         print(f"{task} at temperature {temperature}.", file=sys.stderr)
         entered = [row for row in rows if temperature in row.temperatures]
         tallies = {row.name: Tally() for row in entered}
-        for (seed, text), row in itertools.product(enumerate(texts), entered):
+        turns = [
+            (seed, text, row)
+            for seed, text in enumerate(texts)
+            for row in random.Random(seed).sample(entered, len(entered))
+        ]
+        for seed, text, row in turns:
             options = row.options | {"temperature": temperature, "seed": seed}
             (result,) = generators[row.draft].generate([text], **options)
             tallies[row.name].add([result.tokens], result.seconds, calls=result.target_calls)

@@ -26,12 +26,16 @@ _PROBE = "translate English to German: The quick brown fox, 42."
 def _import() -> tuple[Any, Any]:
     require_extra("seqio", "A task without --input", "seqio", "tensorflow")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    import tensorflow as tf
+    try:
+        import tensorflow as tf
 
-    for accelerator in ("GPU", "TPU"):  # They are JAX's.
-        tf.config.set_visible_devices([], accelerator)
-    import seqio
-
+        for accelerator in ("GPU", "TPU"):  # They are JAX's.
+            tf.config.set_visible_devices([], accelerator)
+        import seqio
+    except Exception as error:  # Mismatched versions fail in many ways.
+        raise Error(
+            f"seqio cannot be imported ({first_line(error)}); install the seqio extra again."
+        ) from error
     return tf, seqio
 
 

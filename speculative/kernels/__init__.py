@@ -40,9 +40,9 @@ class Backend:
         """Copies of the model, between which a batch is shared."""
         return self.layout.mesh.shape["data"] if self.layout else 1
 
-    def by_rows(self, activations: Array) -> Array:
-        """Splits them by the batch alone."""
-        return self.layout.constrain(activations, "batch") if self.layout else activations
+    def by_rows(self, activations: Array, *axes: str) -> Array:
+        """Splits them by the batch, and by the logical `axes` that follow it."""
+        return self.layout.constrain(activations, "batch", *axes) if self.layout else activations
 
     def empty_caches(
         self, layers: int, batch: int, capacity: int, heads: int, size: int

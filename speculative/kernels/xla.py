@@ -44,7 +44,12 @@ def linear(
         x = _normalise(x, norm)
     # XLA's fast CPU products are the two-dimensional ones.
     rows = x.reshape(-1, x.shape[-1])
-    y, *others = (_product(rows, w, 0).reshape(*x.shape[:2], -1) for w in weights)
+    products = [_product(rows, w, 0) for w in weights]
+    if activation == "none" and residual is None:
+        # Else a TPU folds the split into heads into the product, and keeps the weights transposed
+        # as well: 3 GiB more for T5-XXL.
+        products = jax.lax.optimization_barrier(products)
+    y, *others = (product.reshape(*x.shape[:2], -1) for product in products)
     if bias is not None:
         y = y + bias
     if activation != "none":

@@ -51,7 +51,8 @@ class Network(struct.PyTreeNode):
         tree: Tree | None = None,
     ) -> tuple[Array, Any]:
         logits, state = self._apply("score", state, tokens, Span(position, count, tree), last_only)
-        return self.backend.by_rows(logits), state
+        # Split first and gathered after, or the compiler gathers the output matrix instead.
+        return self.backend.by_rows(self.backend.by_rows(logits, "tokens", "vocab")), state
 
     def keep(self, state: Any, slots: Array, position: Array, count: Array) -> Any:
         return self._apply("keep", state, slots, Span(position, count))

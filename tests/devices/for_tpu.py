@@ -16,14 +16,14 @@ from speculative.running.hardware import Devices  # noqa: E402
 INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%\S+ = (\(.*?\)|\S+) ([\w-]+)\(", re.M)
 
 
-def in_loop(text):
-    """The text of the computations that some `while` reaches, without those inside fusions."""
+def in_loop(text, fused):
+    """The text of the computations that some `while` reaches, with fusions or without."""
     bodies = dict(re.findall(r"^(?:ENTRY )?%(\S+) .*?\{\n(.*?)^\}", text, re.M | re.S))
     reached, todo = set(), re.findall(r"body=%([\w.-]+)", text)
     while todo:
         if (name := todo.pop()) not in reached:
             reached.add(name)
-            lines = (line for line in bodies[name].splitlines() if " fusion(" not in line)
+            lines = (line for line in bodies[name].splitlines() if fused or " fusion(" not in line)
             todo += re.findall(r"(?:body|calls|to_apply|computation)=%([\w.-]+)", "\n".join(lines))
     return "\n".join(bodies[name] for name in reached)
 
@@ -47,12 +47,13 @@ for case in map(json.loads, sys.argv[1:]):
         Devices(tpus.devices(tpu), tpu.memory, False), *settings.resolve(arguments)
     )
     text = job.compile()[1].as_text()
-    body = in_loop(text)
+    # A copy inside a fusion is never stored, but a collective inside one still runs.
+    body, whole = in_loop(text, fused=False), in_loop(text, fused=True)
     facts = {
         "instructions": len(INSTRUCTION.findall(body)),
         "host": re.findall(r"is_host_transfer=true| (?:in|out)feed\(|callback|S\(5\)", text),
         "copies": sizes(body, "copy", "transpose"),
-        "gathers": sizes(body, "all-gather", "all-gather-start", "all-to-all"),
-        "reduces": len(sizes(body, "all-reduce", "all-reduce-start", "reduce-scatter")),
+        "gathers": sizes(whole, "all-gather", "all-gather-start", "all-to-all"),
+        "reduces": len(sizes(whole, "all-reduce", "all-reduce-start", "reduce-scatter")),
     }
     print(json.dumps(facts), flush=True)
