@@ -89,6 +89,13 @@ class Folder:
         with self._faults("write", name):
             _write_through(Path(f"{self}/{name}"), "ab", content.encode())
 
+    def truncate(self, name: str, size: int) -> None:
+        """On a local disk this needs no free space."""
+        if self.remote:
+            return self.write(name, (self.read(name) or b"")[:size])
+        with self._faults("write", name):
+            os.truncate(f"{self}/{name}", size)
+
     @contextlib.contextmanager
     def _faults(self, verb: str, name: str) -> Iterator[None]:
         try:

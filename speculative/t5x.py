@@ -85,7 +85,7 @@ class SpeculativeModel(models.EncoderDecoderModel):
         """Stands in for `decode_fn`: tokens [batch, decodes, length] and scores, best last."""
         function, s = _settings(self._model.decode_fn, given)
         dtype = jax.numpy.dtype(self.module.config.dtype).name
-        embedded = Embedded(params, dtype, s["eos_id"], self._build_drafter)
+        embedded = Embedded(params, dtype, s["eos_id"], self._build_drafter, self._draft.is_default)
         length, count = s["inputs"].shape[1], s["num_decodes"]
         if function is decoding.beam_search:
             beams = {"num_beams": count, "length_penalty": s["alpha"]}

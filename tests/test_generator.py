@@ -70,9 +70,9 @@ def test_runs_repeat_and_equal_inputs_are_sampled_independently(pair):
 
 def test_temperature_seed_limit_and_nearby_lengths_share_one_program(pair):
     pair.generate(["a"], temperature=1.0, top_p=0.9, max_new_tokens=3)
-    programs = len(pair._programs)
+    programs = len(pair._programs._compiled)
     pair.generate(["a fox " * 9], temperature=0.3, top_p=0.5, seed=2**32 - 1, max_new_tokens=99)
-    assert len(pair._programs) == programs
+    assert len(pair._programs._compiled) == programs
 
 
 @pytest.mark.parametrize("kernels", ["native", "xla"])

@@ -51,6 +51,9 @@ def test_decoding_inside_a_jit_gives_t5x_s_tokens_and_scores(t5x_folders, name):
     cases = expected["cases"]
     np.testing.assert_array_equal(tokens[:, 0], padded([c["greedy_tokens"] for c in cases], 32))
     np.testing.assert_allclose(scores[:, 0], [c["greedy_log_prob"] for c in cases], atol=1e-3)
+    params["decoder"]["decoder_norm"]["scale"] = np.full(32, np.nan, np.float32)
+    with pytest.raises(Exception, match="logits are not numbers"):
+        jax.block_until_ready(decode(params, source))
 
 
 def test_the_missing_extra_is_named(monkeypatch):

@@ -1,8 +1,7 @@
 """usage: speculative evaluate --target MODEL --task TASK --output_dir DIR [flags]
 
-Decodes a task plainly and speculatively, at batch size 1 unless told otherwise, and
-writes predictions.jsonl, metrics.json and config.gin. Run it again to resume.
-For example:
+Decodes a task plainly and speculatively, and writes predictions.jsonl, metrics.json
+and config.gin. Run it again to resume. For example:
 
   speculative evaluate --gin_file=pairs/t5_large_small.gin --task wmt_ende \\
       --input newstest2014.jsonl --limit 100 --output_dir runs/wmt
@@ -33,7 +32,10 @@ FLAGS = (
     *flags.INPUT[1:],
     flags.text("reference_field", "The field or column that holds the reference output."),
     flags.PREFIX,
-    *flags.DECODING,
+    *flags.DECODING[:-3],
+    flags.whole("max_new_tokens", "Default: the task's."),
+    flags.whole("max_input_tokens", "Longer inputs are cut. Default: the task's."),
+    flags.whole("batch_size", "Inputs decoded together. Default 1."),
     *flags.BEAMS,
     *flags.HARDWARE,
     *hosts.FLAGS,
@@ -52,13 +54,15 @@ def run(arguments: flags.Arguments) -> None:
     from speculative.checkpoints.opening import pinned
     from speculative.evaluation import evaluating
     from speculative.evaluation.run_folder import RunFolder
+    from speculative.kernels import default_dtype
 
     load = settings.LOAD_DEFAULTS | {name: pinned(value) for name, value in load.items()}
+    load["dtype"] = load["dtype"] or default_dtype()  # A run may resume on other hardware.
     dataset = _read_dataset(job, load, options)
     operative = {"load": load, "generate": vars(options), "evaluate": job}
-    # The examples stand for the settings that chose them, so a data file may move.
     identity = settings.identity({"load": load, "generate": vars(options)})
-    identity |= {"task": job["task"], "limit": job.get("limit")}
+    identity |= {name: job.get(name) for name in ("task", "limit", *_TASK_SETTINGS)}
+    # In place of the data's path, so that a file may move but not change.
     identity["examples' SHA-256"] = dataset.fingerprint
     with RunFolder(job["output_dir"], "predictions.jsonl") as folder:
         records = folder.resume(identity)
@@ -86,6 +90,8 @@ def _check(job: dict[str, Any], generate: dict[str, Any]) -> Options:
     for name, example in (("task", "wmt_ende"), ("output_dir", "runs/first")):
         if not job.get(name):
             raise Error(f"No {name} was named; add --{name} {example}.")
+    for name in job.keys() - {"limit", "module_import"}:
+        require(name, job[name], isinstance(job[name], str | None), "a string in quotes")
     if job.get("limit") is not None:
         require_whole("limit", job["limit"], 1)
     if isinstance(modules := job.get("module_import"), str):
@@ -93,9 +99,8 @@ def _check(job: dict[str, Any], generate: dict[str, Any]) -> Options:
     task = TASKS.get(job["task"])
     if task is None and (job.get("input") or not modules):
         raise Error(f"There is no task {job['task']} of ours; {suggestion(job['task'], TASKS)}")
-    if path := job.get("input"):
-        require("input", path, os.path.isfile(path), "the path of a file")
-        job["input"] = os.path.abspath(path)
+    if os.path.isfile(job.get("input") or ""):
+        job["input"] = os.path.abspath(job["input"])
     lengths = {n: getattr(task, n) for n in ("max_input_tokens", "max_new_tokens") if task}
     return Options.from_keywords({"batch_size": 1} | lengths | generate)
 

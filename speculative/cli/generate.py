@@ -55,9 +55,10 @@ def run(arguments: flags.Arguments) -> None:
     # A person is waiting for each text, unless a file or a batch size asks for throughput.
     if source.typed or (live and arguments.texts and options.batch_size is None):
         options = dataclasses.replace(options, batch_size=1)
-    streams = live and options.batch_size == 1
 
     generator, summary, lines = speculative.load(**load), Summary(), {}
+    has_text = generator._tokenizer is not None
+    streams = live and has_text and options.batch_size == 1
 
     def prompts() -> Iterator["Prompt"]:
         for index, (line, content) in enumerate(source.records):
@@ -81,7 +82,7 @@ def run(arguments: flags.Arguments) -> None:
                     print(json.dumps(_to_json(line, result, plain)), flush=True)
                 elif not streams:
                     # After an interruption, blank lines stand for the inputs that were not done.
-                    print("\n" * (prompt.index - printed) + _one_line(result), flush=True)
+                    print("\n" * (prompt.index - printed) + _one_line(result, has_text), flush=True)
             printed = prompt.index + 1
     print(*summary.lines(options, generator._programs.seconds), sep="\n", file=sys.stderr)
 
@@ -117,9 +118,8 @@ def _streamed(generator: "Generator", prompt: "Prompt", options: Options) -> Res
     return result
 
 
-def _one_line(result: Result) -> str:
+def _one_line(result: Result, has_text: bool) -> str:
     """So that outputs stay aligned with inputs. Without a vocabulary it is the token ids."""
-    has_text = result.text or len(result.tokens) < 2
     return printable(result.text).replace("\n", "\\n") if has_text else json.dumps(result.tokens)
 
 

@@ -54,6 +54,8 @@ def run(arguments: flags.Arguments) -> None:
         require_whole(name, given[name], 1)
     drafts = given.get("draft", [])
     require("draft", drafts, len(drafts) <= len(DRAFTS), "at most three models")
+    if "none" in (*drafts, given.get("lm_draft")):
+        raise Error("The tables measure drafts, so none cannot be one; name a model.")
     needs = [need for name in names for need in ITEMS[name].needs]
     for flag in sorted({_FILES[task] for _, task, _ in needs} - given.keys()):
         require_extra("seqio", f"Without --{flag} FILE, reading its data", "seqio", "tensorflow")

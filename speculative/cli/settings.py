@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import dataclasses
+import io
 import logging
 import os
 import re
@@ -15,6 +16,7 @@ import gin
 from speculative.cli.flags import Arguments
 from speculative.errors import Error, first_line
 from speculative.options import Options, suggestion
+from speculative.storage import is_remote, read_file
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has the configs inside the package, and a checkout beside it.
@@ -35,6 +37,9 @@ _KEYWORDS = {
 for _name in _KEYWORDS:
     gin.register(_name, module="speculative")(lambda **keywords: None)
 gin.add_config_file_search_path(str(CONFIGS))
+gin.config.register_file_reader(
+    lambda path: io.StringIO((read_file(path) or b"").decode()), lambda path: _in_bucket(path)
+)
 
 Calls = dict[str, dict[str, Any]]  # Keywords, by the name of the call that takes them.
 
@@ -90,7 +95,7 @@ def _own_lines() -> list[str]:
 def _read_gin(files: list[str], bindings: list[str]) -> dict[str, dict[str, Any]]:
     gin.clear_config()
     for file in files:
-        if not os.path.isfile(file) and not (CONFIGS / file).is_file():
+        if not (os.path.isfile(file) or (CONFIGS / file).is_file() or _in_bucket(file)):
             packaged = [str(path.relative_to(CONFIGS)) for path in CONFIGS.rglob("*.gin")]
             raise Error(f"There is no gin_file {file}; {suggestion(file, packaged)}")
     if files or bindings:
@@ -118,6 +123,10 @@ def _read_gin(files: list[str], bindings: list[str]) -> dict[str, dict[str, Any]
     return bound
 
 
+def _in_bucket(path: str) -> bool:
+    return is_remote(path) and read_file(path) is not None
+
+
 def _quoted(binding: str) -> str:
     """Restores the quotes that a shell strips from a string value."""
     name, equals, value = binding.partition("=")
@@ -125,5 +134,5 @@ def _quoted(binding: str) -> str:
         try:
             ast.literal_eval(value.strip())
         except (ValueError, SyntaxError):
-            return f"{name}={value.strip()!r}"
+            return f"{name}={value.lstrip()!r}"
     return binding

@@ -67,7 +67,7 @@ def start(
     decoder: BeamDecoder, inputs: Inputs, max_new_tokens: Int[Array, " batch"], *, capacity: int
 ) -> BeamState:
     (batch, width), target, drafter = inputs.prefix.shape, decoder.target, decoder.drafter
-    slots = width + decoder.width * (capacity - width) + decoder.nodes
+    slots = 1 + decoder.width * (capacity - 1) + decoder.nodes  # A prefix may be one token.
     end = jnp.minimum(inputs.prefix_length + max_new_tokens, target.max_positions)
     in_prefix = jnp.arange(slots) < inputs.prefix_length[:, None, None] - 1
     return BeamState(

@@ -15,6 +15,8 @@ from speculative.decoding.sampling import Sampling, argmax, fit_vocabulary, gumb
 from speculative.decoding.state import DRAFT, REPLACED, TARGET, State, is_cramped
 from speculative.decoding.verifiers import leading
 
+UNLIMITED = 2**31 - 1  # Blocks.
+
 
 class Decoder(struct.PyTreeNode):
     """Everything that stays the same from block to block. Plain decoding has no drafter."""

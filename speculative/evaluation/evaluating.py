@@ -83,7 +83,7 @@ def _against_theory(
 ) -> dict[str, Any]:
     """None for plain decoding and for beams, which the paper's formula does not describe."""
     names = ("alpha", "alpha_tokens", "c", "expected_speedup")
-    if generator._drafter is None or options.num_beams > 1:
+    if generator._drafter is None or options.gamma == 0 or options.num_beams > 1:
         return dict.fromkeys(names)
     alpha, positions = measure_alpha(generator, prompts, options)
     size = options.batch_size or 1

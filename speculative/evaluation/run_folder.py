@@ -60,7 +60,7 @@ class RunFolder(contextlib.ExitStack):
     def append(self, records: Sequence[dict[str, Any]]) -> None:
         self._claim()
         if self.writes:
-            lines = (json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+            lines = (json.dumps(record) + "\n" for record in records)
             self.folder.append(self._log, "".join(lines))
 
     def write(self, name: str, content: str | bytes) -> None:
@@ -90,8 +90,8 @@ class RunFolder(contextlib.ExitStack):
         whole, _, torn = (log or b"").rpartition(b"\n")
         lines = enumerate(whole.split(b"\n") if whole else (), 1)
         records = [self._parse(f"{self._log}, line {number},", line) for number, line in lines]
-        if torn:  # By a kill or a full disk. Truncating needs no free space.
-            os.truncate(f"{self.folder}/{self._log}", len(log or b"") - len(torn))
+        if torn:  # By a kill or a full disk.
+            self.folder.truncate(self._log, len(log or b"") - len(torn))
         return records
 
     def _require_same(self, manifest: Any, settings: dict[str, Any]) -> None:

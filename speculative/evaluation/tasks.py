@@ -5,12 +5,14 @@ import functools
 import hashlib
 import itertools
 import json
+import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from speculative.errors import Error
+from speculative.errors import Error, logger
 from speculative.evaluation import metrics
 from speculative.input_files import read_records
+from speculative.options import require
 
 if TYPE_CHECKING:
     from speculative.checkpoints.tokenizer import Tokenizer
@@ -70,6 +72,7 @@ def from_file(
 ) -> Dataset:
     from speculative.running.prompts import cut, to_tokens
 
+    require("input", path, os.path.isfile(path), "the path of a file")  # It is read twice.
     is_bare = task.metric is None and not path.lower().endswith(("json", "jsonl", "csv", "tsv"))
     columns = (
         read_records(path, None if is_bare else f) for f in (task.field, task.reference_field)
@@ -80,5 +83,10 @@ def from_file(
             raise Error(f"Line {line} of {path} holds token ids; a task needs text.")
         text = " ".join(text.split()[: task.words]) if task.words else text
         tokens = to_tokens(task.prefix + text, config, tokenizer, f"Line {line}")
-        examples.append(Example(cut(tokens, task.max_input_tokens, config), reference))
+        most = task.max_input_tokens  # As in seqio, every model keeps the start.
+        kept = tokens[:most] if config.decoder_only else cut(tokens, most, config)
+        examples.append(Example(kept, reference))
+    if unknown := sum(tokenizer.unknown in e.tokens for e in examples) if tokenizer else 0:
+        message = "%d of the %d inputs in %s have characters that the vocabulary cannot represent."
+        logger.warning(message, unknown, len(examples), path)
     return Dataset(examples, functools.partial(task.score, examples))

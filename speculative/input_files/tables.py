@@ -64,7 +64,13 @@ def _find_column(candidates: list[_Header], name: str, field: str | None) -> tup
         names = ", ".join(filter(None, likely.names))[:200]
         raise Error(f"Line {likely.number} of {name} {cause}; set field to one of: {names}.")
 
-    header = max((row for row in candidates if has(row, field)), key=lambda row: len(row.names))
+    def rank(row: _Header) -> tuple[bool, int, int]:
+        """A title or a sentence may hold the name too, but the lines below do not split like it."""
+        below = [r for r in candidates if r.delimiter == row.delimiter and r.number > row.number]
+        alike = sum(len(r.names) == len(row.names) for r in below)
+        return len(row.names) > 1 and 2 * alike > len(below), -row.number, len(row.names)
+
+    header = max((row for row in candidates if has(row, field)), key=rank)
     alike = [i for i, cell in enumerate(header.names) if same_name(cell, field)]
     columns = [i for i in alike if header.names[i] == field] or alike
     if len(columns) > 1:
@@ -112,6 +118,9 @@ def _rows(lines: Iterator[Line], name: str, delimiter: str) -> Iterator[tuple[in
         reader = csv.reader(feed(), delimiter=delimiter, strict=True, skipinitialspace=spaced)
         try:
             cells = next(reader, None)
+            tabs = {line.text.count("\t") for line in taken}
+            if delimiter == "\t" and len(taken) > 1 and len(tabs) == 1 and tabs != {0}:
+                raise csv.Error  # Whole rows, between which a quotation runs on.
         except csv.Error as error:
             if spaced:
                 raise Error(

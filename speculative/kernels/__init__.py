@@ -19,7 +19,7 @@ from speculative.kernels.operands import Activation, Cache, Norm, Packed, Span
 
 __all__ = [
     "Activation", "Backend", "Cache", "Layout", "Norm", "Packed", "Span",
-    "attend", "choose_backend", "keep", "linear", "pin", "write",
+    "attend", "choose_backend", "default_dtype", "keep", "linear", "pin", "write",
 ]  # fmt: skip
 
 
@@ -64,9 +64,13 @@ def pin(tree: Any, layout: Layout) -> Any:
     return jax.tree.map(pinned, tree, is_leaf=lambda node: isinstance(node, Cache))
 
 
+def default_dtype(platform: str | None = None) -> str:
+    return "float32" if (platform or jax.default_backend()) == "cpu" else "bfloat16"
+
+
 def choose_backend(kernels: str, dtype: str | None, platform: str) -> Backend:
     """Resolves the `kernels` and `dtype` options for devices of `platform`."""
-    dtype = dtype or ("float32" if platform == "cpu" else "bfloat16")
+    dtype = dtype or default_dtype(platform)
     if kernels == "native":
         if platform != "cpu":
             raise Error(f"kernels=native runs on a CPU, not on a {platform}; use auto or xla.")

@@ -22,9 +22,9 @@ from speculative.models.network import Network, parameter_shapes, stored_dtype
 from speculative.models.sharding import bytes_per_device
 from speculative.options import Options
 from speculative.running.decoders import Decoders
+from speculative.running.job import NOT_NUMBERS
 
 _LARGEST_CONSTANTS = 1.9e9  # A program is serialised as one message of under 2 GiB.
-_UNLIMITED = 2**31 - 1
 
 Decodes = tuple[Int[Array, "batch decodes length"], Float[Array, "batch decodes"]]
 
@@ -33,7 +33,12 @@ class Embedded:
     """Outputs are as T5X's: no start token, padded with 0, and the best last."""
 
     def __init__(
-        self, params: Any, dtype: str, eos: int, build_drafter: Callable[..., Drafter | None]
+        self,
+        params: Any,
+        dtype: str,
+        eos: int,
+        build_drafter: Callable[..., Drafter | None],
+        draft_is_default: bool = False,
     ) -> None:
         try:
             config, views = t5x_names.translate(traverse_util.flatten_dict(params, sep="/"))
@@ -47,12 +52,14 @@ class Embedded:
         params = jax.lax.optimization_barrier(traverse_util.unflatten_dict(arrays, sep="/"))
         target = Network(params, dataclasses.replace(config, eos=eos), Backend(dtype=dtype))
         drafter = jax.lax.optimization_barrier(build_drafter(target, _read_constants))
-        self._decoders = Decoders(target, drafter, draft_is_default=False)
+        self._decoders = Decoders(target, drafter, draft_is_default)
 
     def beam_search(self, source: Array, length: int, options: Options) -> Decodes:
         decoder = self._decoders.beams(options, len(source))
         first = beam_loop.start(decoder, *_rows(source, length), capacity=length + 1)
-        best = loop.run(decoder, first, _UNLIMITED, 0, beam_loop.step).search.best()
+        final = loop.run(decoder, first, loop.UNLIMITED, 0, beam_loop.step)
+        _stop_if_broken(final.broken)
+        best = final.search.best()
         return best.tokens[..., 1:] * (best.lengths[..., None] > 0), best.scores
 
     def sample(
@@ -64,13 +71,23 @@ class Embedded:
         rows = *_rows(source, options.max_new_tokens), seed, jnp.arange(len(source))
         first = state.start(decoder.target, decoder.drafter, *rows, capacity=length + 1)
         if rescaled and decoder.sampling.greedy:  # Every token is certain.
-            final, scores = loop.run(decoder, first, _UNLIMITED, 0), jnp.zeros(len(source))
+            final, scores = loop.run(decoder, first, loop.UNLIMITED, 0), jnp.zeros(len(source))
         else:
             rescale = decoder.sampling.scores if rescaled else jnp.asarray
             final, scores = likelihood.run(decoder, first, rescale)
+        _stop_if_broken(final.broken)
         scores, tokens = scores.reshape(-1, count), final.tokens[:, 1:].reshape(-1, count, length)
         order = scores.argsort(-1)
         return jnp.take_along_axis(tokens, order[..., None], 1), jnp.sort(scores, -1)
+
+
+def _stop_if_broken(broken: Array) -> None:
+    """The host is called only then, and its error ends the surrounding program."""
+
+    def fail() -> None:
+        raise Error(NOT_NUMBERS)
+
+    jax.lax.cond(broken.any(), lambda: jax.debug.callback(fail), lambda: None)
 
 
 def _rows(source: Array, limit: int) -> tuple[Inputs, Array]:

@@ -22,7 +22,10 @@ _NATIVE_ROOM, _XLA_ROOM = 256, 128  # New tokens. XLA attends to all of it, fill
 _ROOM_GROWTH = 4
 _STRAGGLER_SHARE = 8  # One row in so many may be left when the others have ended …
 _PATIENCE = 24  # … for this many blocks, before a smaller program is worth compiling.
-_UNLIMITED = 2**31 - 1
+NOT_NUMBERS = (
+    "The target's logits are not numbers, so its weights are damaged or overflow; download them "
+    "again, or use dtype float32."
+)
 
 
 class Row(NamedTuple):
@@ -89,7 +92,7 @@ class Job:
         while True:
             can_shrink = len(self._places) > self._backend.replicas
             stragglers = len(self._places) // _STRAGGLER_SHARE * can_shrink
-            current = self._advance(current, 1 if block_by_block else _UNLIMITED, stragglers)
+            current = self._advance(current, 1 if block_by_block else loop.UNLIMITED, stragglers)
             if stragglers:
                 current = self._advance(current, _PATIENCE, 0)
             view = self._read(current)
@@ -128,10 +131,7 @@ class Job:
         """Fills `rows`, and returns the state's small arrays on the host."""
         view = to_host(current.report())
         if view.broken.any():
-            raise Error(
-                "The target's logits are not numbers, so its weights are damaged or overflow; "
-                "download them again, or use dtype float32."
-            )
+            raise Error(NOT_NUMBERS)
         for place, row in zip(self._places, self._rows(view), strict=True):
             if place >= 0:
                 self.rows[place] = row

@@ -32,9 +32,6 @@ class Programs:
         self._layout = layout
         self._compiled: dict[Hashable, jax.stages.Compiled] = {}
 
-    def __len__(self) -> int:
-        return len(self._compiled)
-
     def get(self, function: Callable, *arguments: Any, **settings: Any) -> Callable:
         """`compile`'s program, ready to be called."""
         program, layout = self.compile(function, *arguments, **settings), self._layout

@@ -38,6 +38,15 @@ def test_text_goes_to_standard_output_and_the_summary_to_standard_error(
     assert "Identical to plain decoding: 2 of 2" in run.err and "Speed-up" in run.err
 
 
+def test_without_a_vocabulary_the_output_is_token_ids(cli, t5x_folders, tmp_path):
+    flags = "--target", t5x_folders / "v1_1_legacy", "--draft=none", "--max_new_tokens=1"
+    case = json.loads((t5x_folders / "v1_1_legacy/expected.json").read_text())["cases"][0]
+    (tmp_path / "ids").write_text(json.dumps(case["encoder_input_tokens"]))
+    assert (
+        cli("generate", *flags, "--input", tmp_path / "ids").out == f"{case['greedy_tokens'][:1]}\n"
+    )
+
+
 def test_compare_reports_a_difference(generate, folders):
     run = generate("--draft", folders.t5_draft, "--compare", "--lenience=0.01", "--json", "a")
     assert rows(run)[0]["identical"] is False and "0 of 1" in run.err and "Lenience" in run.err

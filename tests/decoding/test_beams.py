@@ -98,6 +98,15 @@ def test_beams_that_outgrow_their_buffers_are_unchanged(folders, load, monkeypat
     assert max(len(result.tokens) for result in results) > 8
 
 
+def test_a_short_prompt_s_beams_have_room_in_its_padding(folders, load, monkeypatch):
+    generator, options = load(folders.gpt2, "none", kernels="xla"), {"num_beams": 3}
+    expected = generator.generate([[65]], **options)[0].beams
+    monkeypatch.setattr(job, "_XLA_ROOM", 8)
+    (result,) = generator.generate([[65]], **options)
+    assert [beam.tokens for beam in result.beams] == [beam.tokens for beam in expected]
+    assert len(result.tokens) > 40
+
+
 def test_only_a_named_draft_must_make_a_tree(folders, load):
     options = {"num_beams": 2, "max_new_tokens": 4}
     (result,) = load(folders.t5).generate(["a"], **options)

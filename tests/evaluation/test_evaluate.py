@@ -94,12 +94,25 @@ def test_a_full_disk_and_then_a_kill_lose_nothing(flags, evaluate, expected, tmp
 
 @pytest.mark.parametrize(
     ("flag", "message"),
-    [("--seed=1", "seed is 0, not 1"), ("--draft=copy", "not 'copy'"), ("--field=de", "examples")],
+    [
+        ("--seed=1", "seed is 0, not 1"),
+        ("--draft=copy", "not 'copy'"),
+        ("--field=de", "field is None"),
+    ],
 )
 def test_another_configuration_is_refused(evaluate, expected, tmp_path, flag, message):
     evaluate()
     run = evaluate(flag)
     assert run.status == 1 and message in run.err and predicted(tmp_path / "run") == expected
+
+
+def test_changed_data_and_another_precision_are_refused(evaluate, tmp_path, monkeypatch):
+    evaluate("--gin.evaluate.prefix=a: ")
+    assert "evaluate.prefix = 'a: '" in (tmp_path / "run/config.gin").read_text()
+    (tmp_path / "rows.jsonl").write_text(json.dumps(ROWS[::-1]))
+    assert "examples' SHA-256" in evaluate("--prefix=a: ").err
+    monkeypatch.setattr("speculative.kernels.default_dtype", lambda: "bfloat16")
+    assert "dtype is 'float32', not 'bfloat16'" in evaluate("--prefix=a: ").err
 
 
 def test_a_folder_in_use_or_of_another_program_is_refused(evaluate, tmp_path):
@@ -124,11 +137,11 @@ def test_a_stored_folder_of_format_1_opens_whole(tmp_path):
         run.resume(manifest["settings"])
 
 
-def test_a_run_in_a_bucket_resumes(evaluate, expected, bucket, tmp_path):
+def test_a_run_in_a_bucket_resumes(evaluate, cli, expected, bucket, tmp_path):
     assert evaluate(f"--output_dir={bucket.url}/remote").status == 0
     log = tmp_path / "remote/predictions.jsonl"
-    log.write_text("".join(log.read_text().splitlines(keepends=True)[:3]))
-    assert evaluate(f"--output_dir={bucket.url}/remote").status == 0
+    log.write_bytes(log.read_bytes()[:1500])
+    assert cli("evaluate", f"--gin_file={bucket.url}/remote/config.gin").status == 0
     assert predicted(tmp_path / "remote") == expected
 
 
@@ -155,6 +168,7 @@ def test_on_eight_devices_and_then_two_processes(flags, expected, tmp_path):
         ("--input=missing", "input is 'missing'"),
         ("--reference_field=fr", "has no field fr"),
         ("--output_dir=", "No output_dir"),
+        ("--gin.evaluate.field=1", "field is 1"),
         ("stray", "only flags"),
     ],
 )

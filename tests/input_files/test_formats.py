@@ -76,6 +76,7 @@ def test_every_format_however_it_is_saved(read, name, saved):
         ("in.csv", table().replace("\n", ",,\n"), "text"),
         ("in.csv", "Title\n" + lines(["text", *TEXTS]), None),
         ("in.csv", lines(TEXTS), None),
+        ("in.csv", "Text, exported, 2024\n" + table(), "text"),
         ("in.tsv", lines(["id\ttext", *(f"7\t{text}" for text in TEXTS)]), "text"),
         ("in.json", json.dumps(TEXTS), None),
         ("in.jsonl", CLEAN["in.jsonl"] + '{"id": "", "text": null}\n', "text"),
@@ -83,6 +84,11 @@ def test_every_format_however_it_is_saved(read, name, saved):
 )
 def test_untidy_files(read, name, content, field):
     assert contents(read(name, content, field)) == TEXTS
+
+
+@pytest.mark.parametrize("texts", [["a", "Call, text, or write", "b"], ['"We go on.', 'We win."']])
+def test_sentences_in_unquoted_tsv_are_neither_headers_nor_one_cell(read, texts):
+    assert contents(read("in.tsv", lines(["id\ttext", *(f"7\t{t}" for t in texts)]))) == texts
 
 
 def test_each_input_has_the_line_on_which_it_starts(read):

@@ -64,3 +64,7 @@ def test_everything_on_tiny_models_and_again_without_them(cli, folders, tmp_path
     monkeypatch.delattr(materials, "load_each")
     assert cli("reproduce", *flags).status == 0 and (out / "report.html").read_text() == page
     assert "whose target is" in cli("reproduce", *flags, "--target", folders.flan).err
+
+
+def test_a_draft_is_needed(cli, tmp_path):
+    assert "none cannot be one" in cli("reproduce", "--draft=none", "--output_dir", tmp_path).err
