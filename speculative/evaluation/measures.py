@@ -38,12 +38,17 @@ class AlphaMeter:
         panel: Any = acceptance.Panel(tuple(g._drafter for g in generators if g._drafter))
         self._generator = Generator(generators[0]._target, panel, None)
 
-    def measure(self, batch: Batch, options: Options, leniences: Sequence[float]) -> Overlaps:
-        options = dataclasses.replace(options, gamma=1, lenience=1.0, num_beams=1)
-        job = self._generator._job(batch, options)
-        arguments = (job.decoder, job.start(options.max_new_tokens), np.array(leniences, "f4"))
-        program = self._generator._programs.get(acceptance.overlap, *arguments)
-        return Overlaps(*(array[: len(batch.prompts)] for array in to_host(program(*arguments))))
+    def measure(
+        self, batch: Batch, samplings: Sequence[Options], leniences: Sequence[float]
+    ) -> Iterator[Overlaps]:
+        """For each of several ways to sample, with the encoders run once."""
+        generator, state = self._generator, None
+        for options in samplings:
+            job = generator._job(batch, dataclasses.replace(options, gamma=1, num_beams=1))
+            state = state or job.start(options.max_new_tokens)
+            arguments = (job.decoder, state, np.array(leniences, "f4"))
+            outputs = generator._programs.get(acceptance.overlap, *arguments)(*arguments)
+            yield Overlaps(*(array[: len(batch.prompts)] for array in to_host(outputs)))
 
 
 def in_turn(prompts: Sequence[Prompt], target: Network) -> Iterator[Batch]:
@@ -60,7 +65,7 @@ def measure_alpha(
     meter, total, positions = AlphaMeter([generator]), 0.0, 0
     with progress.bar("Measuring α", ALPHA_TOKENS) as advance:
         for batch in in_turn(prompts, generator._target):
-            sums, counted = meter.measure(batch, options, [options.lenience])
+            ((sums, counted),) = meter.measure(batch, [options], [options.lenience])
             total, positions = total + float(sums.sum()), positions + int(counted.sum())
             advance(counted.sum())
             if positions >= ALPHA_TOKENS:

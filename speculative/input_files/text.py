@@ -37,11 +37,11 @@ def pieces(file: Any, name: str) -> Generator[Line, None, None]:
     number = 1
     try:
         while piece := decoded.readline(_PIECE):
+            if "\0" in piece:
+                raise UnicodeError
             if _NOT_UTF8.search(piece):
                 piece = piece.encode(errors="surrogateescape").decode("cp1252")
                 _warn_once(name)
-            if "\0" in piece:
-                raise UnicodeError
             yield Line(number, piece.lstrip("\ufeff"))  # Joined files have a mark each.
             number += piece.endswith("\n")
     except UnicodeError as error:

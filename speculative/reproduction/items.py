@@ -9,11 +9,11 @@ class Item(NamedTuple):
     needs: tuple[tuple[str, str, int], ...] = ()  # Measurement, task and temperature.
 
 
-def _each(kind: str, *tasks: str, temperatures: tuple[int, ...] = (0, 1)) -> tuple:
+def _each(kind: str, *tasks: str, temperatures: tuple[int, ...] = (0,)) -> tuple:
     return tuple(itertools.product([kind], tasks, temperatures))
 
 
-_TIMED = _each("alpha", "EnDe", "CNNDM") + _each("speed", "EnDe", "CNNDM")
+_TIMED = _each("alpha", "EnDe", "CNNDM") + _each("speed", "EnDe", "CNNDM", temperatures=(0, 1))
 
 ITEMS = {
     "table1": Item("Operations and speed-up from the formulas, with c = ĉ = 0."),
@@ -26,11 +26,11 @@ ITEMS = {
     ),
     "figure5": Item(
         "One translation's timeline with the smallest draft, from measured costs.",
-        _each("costs", "EnDe", temperatures=(0,)),
+        _each("costs", "EnDe"),
     ),
     "table5": Item(
         "α by lenience: English to German at temperature 1.",
-        _each("alpha", "EnDe", temperatures=(1,)),
+        _each("alpha", "EnDe"),
     ),
     "table2": Item(
         "Speed-up over plain decoding: Algorithm 1 at the paper's γ, batch size 1, encoders "
@@ -40,7 +40,7 @@ ITEMS = {
     "table4": Item(
         "Expected against measured speed-up. Scoring γ + 1 tokens costs v steps, where the paper "
         "takes v = 1. Neither expectation counts the encoders.",
-        _TIMED + _each("costs", "EnDe", "CNNDM", temperatures=(0,)),
+        _TIMED + _each("costs", "EnDe", "CNNDM"),
     ),
     "table3": Item(
         "α for each task, draft and temperature.", _each("alpha", "EnDe", "CNNDM", "lm1b")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -18,12 +19,12 @@ from speculative.reproduction.setting import LENIENCES, TASKS, published
 from speculative.running.batching import Batch, Prompt, batches
 
 Estimate = tuple[float, float, float]  # A value and its 95% interval.
-Need = tuple[str, str, int]  # A method of `Study`, a task and a temperature.
+Need = tuple[str, str, int]  # A method of `Study`, a task and a temperature; α covers both at once.
 
 _PROMPTS_IN_A_PIECE = 16
 _GAMMAS = (3, 5, 7)
 # Rough shares of the laptop scale's time, for the estimate of what is left.
-_WORK = {"alpha": {"EnDe": 9, "CNNDM": 40, "lm1b": 4}, "speed": {"EnDe": 5, "CNNDM": 6}}
+_WORK = {"alpha": {"EnDe": 15, "CNNDM": 60, "lm1b": 6}, "speed": {"EnDe": 5, "CNNDM": 6}}
 
 
 class Study:
@@ -37,37 +38,50 @@ class Study:
             materials.data(task)
         self._clock = progress.Estimate(sum(_work(kind, task) for kind, task, _ in needs))
         self._fingerprint = functools.cache(lambda task: materials.data(task).fingerprint[:16])
-        self.alpha, self.speed = functools.cache(self._alpha), functools.cache(self._speed)
-        self.costs = functools.cache(self._costs)
+        self._alphas = functools.cache(self._measure_alphas)
+        self.speed, self.costs = functools.cache(self._speed), functools.cache(self._costs)
 
-    def _alpha(self, task: str, temperature: int) -> tuple[dict[tuple[str, float], Estimate], int]:
-        """α by draft and lenience, and the tokens that it is over. One decode serves them all."""
+    def alpha(self, task: str, temperature: int) -> tuple[dict[tuple[str, float], Estimate], int]:
+        """α by draft and lenience, and the tokens that it is over."""
+        return self._alphas(task)[temperature]
+
+    def _measure_alphas(self, task: str) -> list[Any]:
+        """One decode at each temperature serves every draft and lenience."""
         prompts, wanted = self.materials.prompts(task), self.materials.scale.alpha_tokens
 
         def measure(piece: list[Prompt]) -> list[Any]:
-            meter, options = self.materials.meter(task), _options(task, temperature)
+            """By prompt, then temperature: the sums of overlaps, and their positions."""
+            meter, samplings = self.materials.meter(task), [_options(task, t) for t in (0, 1)]
             target = next(iter(self.materials.generators(task).values()))._target
-            parts = [meter.measure(batch, options, LENIENCES) for batch in in_turn(piece, target)]
-            return [np.concatenate(column).tolist() for column in zip(*parts, strict=True)]
+            rows: list[Any] = []
+            for batch in in_turn(piece, target):
+                found = meter.measure(batch, samplings, LENIENCES)
+                columns = (zip(s.tolist(), n.tolist(), strict=True) for s, n in found)
+                rows += zip(*columns, strict=True)
+            return rows
 
-        sums: list[Any] = []
-        positions: list[int] = []
+        rows: list[Any] = []
+        tokens = np.zeros(2, int)
         for first in range(0, len(prompts), _PROMPTS_IN_A_PIECE):
             piece = functools.partial(measure, prompts[first : first + _PROMPTS_IN_A_PIECE])
-            (more, counted), fresh = self._recall(("alpha", task, temperature), first, piece)
-            share = min(sum(counted), wanted - sum(positions)) / wanted
-            self._advance(("alpha", task, temperature), share, fresh)
-            sums, positions = sums + more, positions + counted
-            if sum(positions) >= wanted:
+            more, fresh = self._recall(("alpha", task, 0), first, piece)
+            before = tokens.min()
+            rows, tokens = rows + more, tokens + [sum(row[t][1] for row in more) for t in (0, 1)]
+            self._advance(("alpha", task, 0), (min(tokens.min(), wanted) - before) / wanted, fresh)
+            if tokens.min() >= wanted:
                 break
-        estimates = {
-            (draft, lenience): metrics.interval(
-                np.c_[np.array(sums)[:, i, j], positions], np.divide
-            )
-            for i, draft in enumerate(["unigram", "bigram", *self.materials.drafts(task)])
-            for j, lenience in enumerate(LENIENCES)
-        }
-        return estimates, sum(positions)
+
+        drafts = list(enumerate(["unigram", "bigram", *self.materials.drafts(task)]))
+
+        def estimates(t: int) -> dict[tuple[str, float], Estimate]:
+            return {
+                (draft, lenience): metrics.interval(
+                    [(row[t][0][i][j], row[t][1]) for row in rows], np.divide
+                )
+                for (i, draft), (j, lenience) in itertools.product(drafts, enumerate(LENIENCES))
+            }
+
+        return [(estimates(t), int(tokens[t])) for t in (0, 1)]
 
     def _speed(self, task: str, temperature: int) -> tuple[dict[str, Estimate], int]:
         """Speed-ups by draft at the paper's γ, and the inputs that they are over."""
@@ -153,8 +167,8 @@ class Study:
         return self._known[key], fresh
 
     def _advance(self, need: Need, share: float, fresh: bool) -> None:
-        kind, task, temperature = need
-        self._clock.advance(f"{kind}, {task}, T = {temperature}", share * _work(kind, task), fresh)
+        kind, task, _ = need
+        self._clock.advance(f"{kind}, {task}", share * _work(kind, task), fresh)
 
 
 def _work(kind: str, task: str) -> float:

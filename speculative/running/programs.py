@@ -15,7 +15,7 @@ from speculative.kernels import Layout
 @functools.cache
 def _cache_on_disk() -> None:
     """Turns on JAX's persistent cache, unless the user has set it up already."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         # Machine code for one CPU may not run on another that shares the home folder.
         cpu = hashlib.sha256(repr(sorted(host.cpu_features())).encode()).hexdigest()[:12]
         folder = host.writable(host.cache_folder("programs") / cpu)

@@ -10,7 +10,9 @@ from tests import tiny
 
 def test_t5_s_two_tokenizer_files_agree(hub):
     files = ModelFiles(hub("google-t5/t5-small"))
-    pieces, converted = (read_tokenizer(files.find(f)) for f in ("spiece.model", "tokenizer.json"))
+    pieces, converted = (
+        read_tokenizer(str(files.find(f))) for f in ("spiece.model", "tokenizer.json")
+    )
     assert pieces.fingerprint == converted.fingerprint and pieces.size == converted.size == 32100
     assert pieces.encode("Grüße aus Köln!") == converted.encode("Grüße aus Köln!")
 

@@ -132,7 +132,7 @@ def test_bad_flags_get_one_line_before_weights_load(
         (None, "No such file"),
         (b'"a"\n{"en": ', "Line 2 of"),
         (b'{"en": "a", "de": "b"}', "set field to one of: en, de"),
-        (b'{"en": null}', "holds null"),
+        (b'{"en": 7}', "holds 7"),
         (b"\x1f\x8b\x08\0", "is not text"),
         (b"[5, 999]", "token id 999"),
     ],

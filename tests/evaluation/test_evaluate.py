@@ -183,7 +183,8 @@ def test_alpha_is_the_mean_overlap_along_the_target_s_text(folders, load):
     options, source = {"temperature": 1.0, "max_new_tokens": 9}, [5, 9, 1]
     (result,) = generator.generate([source], **options)
     (batch,) = batches(generator._prompts([source], Options()), 1, generator._target)
-    sums, (count,) = AlphaMeter([generator]).measure(batch, Options(**options), [1.0, 0.3])
+    samplings = [Options(max_new_tokens=9), Options(**options)]
+    _, (sums, (count,)) = AlphaMeter([generator]).measure(batch, samplings, [1.0, 0.3])
     p, q = (
         np.array(
             [
