@@ -75,7 +75,7 @@ def test_temperature_seed_limit_and_nearby_lengths_share_one_program(pair):
     assert len(pair._programs._compiled) == programs
 
 
-@pytest.mark.parametrize("kernels", ["native", "xla"])
+@pytest.mark.parametrize("kernels", ["native", pytest.param("xla", marks=pytest.mark.slow)])
 def test_rows_that_outgrow_or_outlast_their_batch_are_unchanged(
     folders, load, monkeypatch, kernels
 ):

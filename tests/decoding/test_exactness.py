@@ -47,8 +47,14 @@ def fit(drafter, target=TARGET, verifier="token", costs=None, **sampling):
 
 
 @pytest.mark.parametrize("costs", [None, ADAPTIVE], ids=["fixed", "auto"])
-@pytest.mark.parametrize("drafter", DRAFTERS)
-@pytest.mark.parametrize("verifier", VERIFIERS)
+@pytest.mark.parametrize(
+    ("verifier", "drafter"),
+    [
+        pytest.param(v, d, marks=[] if v == "token" or d == "model" else [pytest.mark.slow])
+        for v in VERIFIERS
+        for d in DRAFTERS
+    ],
+)
 def test_every_verifier_with_every_drafter(verifier, drafter, costs):
     assert fit(DRAFTERS[drafter], verifier=verifier, costs=costs)[0] > toy.SIGNIFICANT
 

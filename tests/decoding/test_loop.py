@@ -6,6 +6,7 @@ from speculative import theory
 from speculative.decoding import acceptance, state
 from speculative.decoding.pacing import Costs
 from speculative.drafters.copy import CopyDrafter
+from speculative.drafters.model import ModelDrafter
 from speculative.drafters.random import RandomDrafter
 from tests import toy
 
@@ -97,9 +98,10 @@ def test_nan_logits_in_the_draft_do_no_harm(verifier):
 
 def test_alpha_is_the_mean_overlap_of_p_and_q():
     p, q = [0.5, 0.2, 0.3], [0.1, 0.3, 0.6]
+    panel = acceptance.Panel((ModelDrafter(toy.constant(q), 0.1),))
     total, positions = toy.decode(
-        toy.constant(p), toy.constant(q), length=11, rows=3, gamma=1, eos=-1, temperature=1.0,
-        run=lambda decoder, first, *_: acceptance.overlap(decoder, first),
+        toy.constant(p), panel, length=11, rows=3, gamma=1, eos=-1, temperature=1.0,
+        run=lambda decoder, first, *_: acceptance.overlap(decoder, first, jnp.ones(1)),
     )  # fmt: skip
-    assert positions == 30
-    np.testing.assert_allclose(total / positions, theory.acceptance_rate(p, q), rtol=1e-5)
+    assert positions.tolist() == [10] * 3
+    np.testing.assert_allclose(total / 10, theory.acceptance_rate(p, q), rtol=1e-5)

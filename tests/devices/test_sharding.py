@@ -24,6 +24,7 @@ def on_meshes(target, draft, options, *parts):
     return [json.loads(line) for line in out.splitlines()]
 
 
+@pytest.mark.slow
 def test_every_mesh_of_eight_devices_gives_the_tokens_of_one(folders, expected):
     found = on_meshes(folders.wide, f"{folders.t5_draft}+copy", SAMPLED, 8, 4, 1)
     assert [mesh["tokens"] for mesh in found] == [expected(folders.wide, **SAMPLED)] * 3
@@ -51,7 +52,8 @@ def test_other_kinds_of_decoding_on_a_mesh(folders, expected, target, draft, opt
     assert on_meshes(target, draft, options, 4)[0]["tokens"] == expected(target, **options)
 
 
-@pytest.mark.parametrize("parts", [4, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("parts", [4, 2])
 def test_two_processes_give_the_tokens_of_one_and_only_the_first_writes(folders, expected, parts):
     flags = [f"--{name}={value}" for name, value in SAMPLED.items()]
     models = "--target", folders.wide, "--draft", folders.t5_draft, f"--model_parallel={parts}"
