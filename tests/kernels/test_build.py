@@ -1,45 +1,43 @@
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 from speculative import Error, host
 from speculative.kernels import build, choose_backend
-
-ROOT = Path(__file__).parents[2]
-
-
-def python(*arguments, **environment):
-    return subprocess.run(
-        [sys.executable, *arguments], env=os.environ | environment, cwd=ROOT,
-        capture_output=True, text=True,
-    )  # fmt: skip
+from tests import processes
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", build.supported_instruction_sets()[1:])
 def test_the_other_instruction_sets_with_more_threads_than_cores(name):
     tests = "tests/kernels/test_kernels.py", "tests/models/test_network.py"
-    run = python(
-        "-m", "pytest", *tests, "-k", "not xla", SPECULATIVE_ISA=name, SPECULATIVE_THREADS="5"
-    )
-    assert run.returncode == 0, run.stdout
+    environment = {"SPECULATIVE_ISA": name, "SPECULATIVE_THREADS": "5"}
+    out, _ = processes.run("-m", "pytest", *tests, "-k", "not xla", environment=environment)
+    assert " passed" in out
 
 
 def test_without_a_compiler_xla_is_used_and_that_is_said_once(folders, tmp_path, load):
     command = "-m", "speculative", "generate", "--target", folders.t5, "--draft", folders.t5_draft
     bare = {"CXX": "no-such-compiler", "SPECULATIVE_CACHE": str(tmp_path)}
-    run = python(*command, "--json", "--max_new_tokens=9", "a fox", **bare)
-    assert run.stderr.count("no C++ compiler") == 1
+    out, err = processes.run(*command, "--json", "--max_new_tokens=9", "a fox", environment=bare)
+    assert err.count("no C++ compiler") == 1
     (expected,) = load(folders.t5, "none").generate(["a fox"], max_new_tokens=9)
-    assert json.loads(run.stdout)["tokens"] == expected.tokens
+    assert json.loads(out)["tokens"] == expected.tokens
     assert any((tmp_path / "programs").glob("*/*")), "compiled programs are kept on disk"
 
-    refused = python(*command, "--kernels=native", "a fox", **bare)
-    assert refused.returncode == 1 and refused.stderr.count("\n") == 1
+    _, err = processes.run(*command, "--kernels=native", "a fox", status=1, environment=bare)
+    assert err.count("\n") == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("writable", [True, False])
+def test_two_first_runs_at_once(folders, tmp_path, writable):
+    (tmp_path / "file").touch()  # Not even root can make a folder inside a file.
+    cache = {"SPECULATIVE_CACHE": str(tmp_path / ("new" if writable else "file/cache"))}
+    command = "-m", "speculative", "generate", "--target", folders.t5, "--kernels=native"
+    runs = [processes.start(*command, "--max_new_tokens=9", "a", environment=cache) for _ in "ab"]
+    first, second = (processes.finish(run)[0] for run in runs)
+    assert first == second != "" and len(list(tmp_path.glob("new/kernels/*"))) == writable
 
 
 def test_the_library_is_cached_by_jaxlib_and_instruction_set(monkeypatch):
