@@ -43,3 +43,8 @@ def run_on_two_hosts(*arguments, devices):
     finally:
         for host in hosts:
             host.kill()
+
+
+def after(setup):
+    """Arguments that run the command after `setup`. A `preexec_fn` could deadlock under JAX."""
+    return "-c", f"{setup}; import runpy; runpy.run_module('speculative', run_name='__main__')"

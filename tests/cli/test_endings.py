@@ -36,8 +36,9 @@ def test_an_interruption_prints_the_finished_batches_in_their_places(
 def test_a_signal_leaves_whole_lines_and_no_traceback(folders, tmp_path, status):
     (tmp_path / "in.txt").write_text("a fox\n" * 100_000)
     flags = "--target", folders.t5, "--draft=none", "--json", "--input", tmp_path / "in.txt"
-    restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
-    process = processes.start("-m", "speculative", "generate", *flags, preexec_fn=restore)
+    # A job in the background inherits an ignored Ctrl-C.
+    command = processes.after("import signal as s; s.signal(s.SIGINT, s.default_int_handler)")
+    process = processes.start(*command, "generate", *flags)
     assert json.loads(process.stdout.readline())["line"] == 1
     if status == 130:
         process.send_signal(signal.SIGINT)

@@ -1,5 +1,4 @@
 import json
-import resource
 import shutil
 import signal
 import time
@@ -77,12 +76,10 @@ def test_a_log_that_is_cut_anywhere_resumes(evaluate, expected, tmp_path, share)
 
 @pytest.mark.slow
 def test_a_full_disk_and_then_a_kill_lose_nothing(flags, evaluate, expected, tmp_path):
-    def limit_files():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (1500, 1500))
-
+    limited = processes.after("import resource as r; r.setrlimit(r.RLIMIT_FSIZE, (1500, 1500))")
     command, log = ("-m", "speculative", *flags), tmp_path / "run/predictions.jsonl"
     no_cache = {"JAX_ENABLE_COMPILATION_CACHE": "false", "PYTHONDONTWRITEBYTECODE": "1"}
-    _, err = processes.run(*command, status=1, preexec_fn=limit_files, environment=no_cache)
+    _, err = processes.run(*limited, *flags, status=1, environment=no_cache)
     assert "Cannot write" in err and "Traceback" not in err and log.stat().st_size == 1500
     process = processes.start(*command)
     while log.stat().st_size <= 1500 and process.poll() is None:
