@@ -43,7 +43,8 @@ class Trace(list[Block]):
             line = [("accepted", added(accepted))]
             so_far += accepted
             if rejected is not None:
-                line.append(("rejected", added([rejected])))
+                # Half a character has no text, but the rejection should still show.
+                line.append(("rejected", added([rejected]) or "□"))
             if own is not None:
                 line.append(("own", added([own])))
                 so_far.append(own)

@@ -27,6 +27,8 @@ def run(arguments: argparse.Namespace, tasks: dict[str, list[str]]) -> Report:
                 request = {"inputs": inputs[first : first + turn], "batch_size": size}
                 for name in list(workers)[:: -1 if number % 2 else 1]:
                     tallies[size][name].add(**workers[name].ask("decode", **request))
+            for name, tally in tallies[size].items():  # The whole suite can take an hour.
+                print(f"  {name}: {tally.speed:.1f} tokens/s", file=sys.stderr)
         about = {name: worker.ask("about") for name, worker in workers.items()}
 
     reference = tallies[arguments.sizes[0]][PLAIN]

@@ -172,3 +172,8 @@ def test_help_imports_nothing_heavy():
     )
     run = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
     assert run.returncode == 0 and "--max_new_tokens" in run.stdout
+
+
+def test_a_rejected_token_with_no_text_still_shows():
+    trace = Trace([Block([], 0xE2, ord("a"))], lambda ids: bytes(ids).decode(errors="ignore"))
+    assert list(trace.lines()) == [[("accepted", ""), ("rejected", "□"), ("own", "a")]]
