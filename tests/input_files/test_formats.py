@@ -91,6 +91,16 @@ def test_sentences_in_unquoted_tsv_are_neither_headers_nor_one_cell(read, texts)
     assert contents(read("in.tsv", lines(["id\ttext", *(f"7\t{t}" for t in texts)]))) == texts
 
 
+@pytest.mark.parametrize("name, delimiter", [("in.csv", ","), ("in.tsv", "\t")])
+@pytest.mark.parametrize("column", range(3))
+def test_a_quoted_line_break_stays_in_its_cell(read, name, delimiter, column):
+    def row(cell, *others):
+        return delimiter.join([*others[:column], cell, *others[column:]])
+
+    content = lines([row("text", "id", "de"), row('"a\nb"', "1", "x"), row("c", "2", "y")])
+    assert read(name, content) == [(2, "a\nb"), (4, "c")]
+
+
 def test_each_input_has_the_line_on_which_it_starts(read):
     assert read("in.csv", 'Title\n\nid,text\n1,"a\nb"\n,\n2,\n3,c') == [
         (4, "a\nb"),
