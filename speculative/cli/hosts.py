@@ -43,5 +43,6 @@ def join(arguments: flags.Arguments) -> bool:
         raise Error(
             f"Cannot join the other hosts ({first_line(error)}); check coordinator on each."
         ) from error
-    sys.stdout = open(results if jax.process_index() == 0 else os.devnull, "w")  # noqa: SIM115
+    destination = results if jax.process_index() == 0 else os.devnull
+    sys.stdout = open(destination, "w", encoding="utf-8")  # noqa: SIM115
     return False

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import io
 import logging
 import os
 import sys
@@ -31,6 +32,8 @@ class _Warnings(logging.Handler):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # The locale's encoding may lack the output's.
+        sys.stdout.reconfigure(encoding="utf-8")
     status = _run(argv)
     if status and "jax" in sys.modules and argv is None:
         # An orderly exit would wait for a running loop, or for hosts that are waiting for this one.

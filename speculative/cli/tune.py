@@ -61,7 +61,8 @@ def run(arguments: flags.Arguments) -> None:
         # Written after each draft, so that an interruption keeps the best so far.
         winner, best = ranking[0]
         winner, gamma = (winner, best.gamma) if best.measured > 1 else ("none", 0)
-        output.write_text(_gin(load | {"draft": winner}, dataclasses.replace(options, gamma=gamma)))
+        gin = _gin(load | {"draft": winner}, dataclasses.replace(options, gamma=gamma))
+        output.write_text(gin, "utf-8")
     print("Ranking:")
     for place, (draft, best) in enumerate(ranking, 1):
         print(f"{place:3}. {best.measured:.2f}× {draft} with γ = {best.gamma}")

@@ -10,7 +10,8 @@ LENIENCES = (1.0, 0.5, 0.3, 0.1)
 
 
 def published(table: str) -> list[dict[str, str]]:
-    with (Path(__file__).parent / "paper" / f"{table}.csv").open(newline="") as file:
+    path = Path(__file__).parent / "paper" / f"{table}.csv"
+    with path.open(newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))
 
 

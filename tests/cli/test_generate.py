@@ -11,6 +11,7 @@ import pytest
 from speculative import loading
 from speculative.cli import display
 from speculative.traces import Block, Trace
+from tests import processes
 
 ROOT = Path(__file__).parents[2]
 
@@ -177,3 +178,9 @@ def test_help_imports_nothing_heavy():
 def test_a_rejected_token_with_no_text_still_shows():
     trace = Trace([Block([], 0xE2, ord("a"))], lambda ids: bytes(ids).decode(errors="ignore"))
     assert list(trace.lines()) == [[("accepted", ""), ("rejected", "□"), ("own", "a")]]
+
+
+def test_output_is_utf_8_in_any_locale():
+    ascii_only = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    command = ("-m", "speculative", "tune", "--help")
+    assert "γ" in processes.run(*command, environment=ascii_only, encoding="utf-8")[0]
