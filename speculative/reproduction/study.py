@@ -23,6 +23,7 @@ Need = tuple[str, str, int]  # A method of `Study`, a task and a temperature; α
 
 _PROMPTS_IN_A_PIECE = 16
 _GAMMAS = (3, 5, 7)
+_ENCODER_REPEATS = 3  # The draft's encoder is a small difference between two noisy times.
 # Rough shares of the laptop scale's time, for the estimate of what is left.
 _WORK = {"alpha": {"EnDe": 15, "CNNDM": 60, "lm1b": 6}, "speed": {"EnDe": 5, "CNNDM": 6}}
 
@@ -40,6 +41,7 @@ class Study:
         self._fingerprint = functools.cache(lambda task: materials.data(task).fingerprint[:16])
         self._alphas = functools.cache(self._measure_alphas)
         self.speed, self.costs = functools.cache(self._speed), functools.cache(self._costs)
+        self.trace = functools.cache(self._trace)
 
     def alpha(self, task: str, temperature: int) -> tuple[dict[tuple[str, float], Estimate], int]:
         """α by draft and lenience, and the tokens that it is over."""
@@ -125,18 +127,24 @@ class Study:
                 step, c, v = measure_costs(generator, batch, _options(task, 0), _GAMMAS)
                 found[draft] = {"step": step, "c": c, "v": {str(g): v[g] for g in v}}
                 for gamma in (0, 3, 7):
-                    job = generator._job(batch, _options(task, 0, gamma=gamma))
+                    options = _options(task, 0, gamma=gamma)
+                    job, *repeats = (
+                        generator._job(batch, options) for _ in range(_ENCODER_REPEATS)
+                    )
                     job.finish()
+                    for repeat in repeats:
+                        repeat.start()
                     (row,) = job.rows
-                    run = {"encoders": job.prefill_seconds, "calls": row.calls}
-                    found[draft][f"gamma {gamma}"] = run | {"tokens": len(row.tokens)}
+                    encoders = min(each.prefill_seconds for each in (job, *repeats))
+                    run = {"encoders": encoders, "calls": row.calls, "tokens": len(row.tokens)}
+                    found[draft][f"gamma {gamma}"] = run
             return found
 
         found, fresh = self._recall(("costs", task, 0), evaluating.device_name(), measure)
         self._advance(("costs", task, 0), 1, fresh)
         return found
 
-    def trace(self) -> dict[str, Any]:
+    def _trace(self) -> dict[str, Any]:
         """A prompt, and the lines of its sampled continuation."""
 
         def measure() -> dict[str, Any]:

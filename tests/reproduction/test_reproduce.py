@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from speculative import theory
+from speculative import progress, theory
 from speculative.reproduction import materials, report
 from speculative.reproduction.setting import published
 from speculative.storage import Folder
@@ -44,7 +44,9 @@ def test_everything_on_tiny_models_and_again_without_them(cli, folders, tmp_path
     flags = [f"--{task}={tmp_path}/rows.json" for task in ("wmt", "cnn", "lm1b")]
     flags += ["--target", folders.t5, "--draft", folders.t5_draft, "--lm_target", folders.gpt2]
     flags += ["--lm_draft", folders.gpt2_draft, "--output_dir", out := tmp_path / "out"]
+    monkeypatch.setattr(progress.Estimate, "_QUIET_SECONDS", 0)
     assert (run := cli("reproduce", *flags)).status == 0, run.err
+    assert run.err.count("% trace, lm1b") == 1  # The figure and the report share it.
 
     tables = {name: table(out, name) for name in ("table2", "table3", "table4", "table5")}
     assert {name: len(rows) for name, rows in tables.items()} == {
