@@ -12,17 +12,18 @@ import numpy as np
 
 from speculative import progress
 from speculative.decoding import acceptance, loop
-from speculative.decoding.protocols import Proposal
+from speculative.decoding.protocols import Drafter, Inputs, Proposal
 from speculative.decoding.state import State
 from speculative.generator import Generator
 from speculative.kernels.layout import to_host
 from speculative.models.network import Network
 from speculative.options import Options
-from speculative.running.batching import Batch, Prompt, batches
+from speculative.running.batching import Batch, Prompt, batches, to_inputs
 
 ALPHA_TOKENS = 10_000  # As in the paper.
 _ALPHA_BATCH, _LONG = 16, 256
 _REPEATS = 7
+_ENCODER_REPEATS = 3
 _DRAFT_STEPS = 4
 
 
@@ -103,6 +104,26 @@ def measure_costs(
     step = statistics.median(times[0])
     cost = {part: statistics.median(times[part]) / step for part in parts}
     return StepCosts(step, cost["draft"], {gamma: cost[gamma] for gamma in gammas})
+
+
+def measure_encoders(generator: Generator, batch: Batch) -> list[float]:
+    """The seconds that the target, and then the drafter, take to read the prompts."""
+    inputs = to_inputs(batch, generator._target)
+    capacity = inputs.prefix.shape[1] + 1
+    found = []
+    for read, reader in ((Network.prefill, generator._target), (_init, generator._drafter)):
+        program = generator._programs.get(read, reader, inputs, capacity=capacity)
+        times = []
+        for _ in range(_ENCODER_REPEATS):
+            began = time.perf_counter()
+            jax.block_until_ready(program(reader, inputs))
+            times.append(time.perf_counter() - began)
+        found.append(statistics.median(times))
+    return found
+
+
+def _init(drafter: Drafter, inputs: Inputs, capacity: int) -> Any:
+    return drafter.init(inputs, capacity)
 
 
 def _score(decoder: loop.Decoder, state: State, *, gamma: int) -> tuple[State, Any]:

@@ -101,16 +101,16 @@ def figure4(study: None) -> Figure:
 def figure5(study: "Study") -> Figure:
     """One sentence's real number of calls, laid out with the measured cost of each part."""
     costs = next(iter(study.costs("EnDe").values()))
-    step, encoder = costs["step"], costs["gamma 0"]["encoders"]
+    step, (encoder, draft_encoder) = costs["step"], costs["encoders"]
     figure = Figure(figsize=(10, 2.8), layout="constrained")
     axes = figure.subplots()
     for row, gamma in enumerate((0, 3, 7)):
         run = costs[f"gamma {gamma}"]
-        parts = [("target's encoder", encoder), ("draft's encoder", run["encoders"] - encoder)]
+        parts = [("target's encoder", encoder), ("draft's encoder", draft_encoder * (gamma > 0))]
         block = [("draft step", costs["c"] * step)] * gamma
         block.append(("target step", step * costs["v"].get(str(gamma), 1)))
         parts += block * run["calls"]
-        widths = np.array([max(0, 1000 * seconds) for _, seconds in parts])
+        widths = np.array([1000 * seconds for _, seconds in parts])
         colours = [_PARTS[name] for name, _ in parts]
         axes.barh(row, widths, left=widths.cumsum() - widths, color=colours, ec="white", lw=0.3)
     axes.set_yticks(range(3), ["plain", "γ = 3", "γ = 7"])

@@ -10,7 +10,7 @@ import numpy as np
 
 from speculative import progress
 from speculative.evaluation import evaluating, metrics
-from speculative.evaluation.measures import in_turn, measure_costs
+from speculative.evaluation.measures import in_turn, measure_costs, measure_encoders
 from speculative.evaluation.run_folder import RunFolder
 from speculative.evaluation.tasks import TASKS as SPECS
 from speculative.options import Options
@@ -23,7 +23,6 @@ Need = tuple[str, str, int]  # A method of `Study`, a task and a temperature; α
 
 _PROMPTS_IN_A_PIECE = 16
 _GAMMAS = (3, 5, 7)
-_ENCODER_REPEATS = 3  # The draft's encoder is a small difference between two noisy times.
 # Rough shares of the laptop scale's time, for the estimate of what is left.
 _WORK = {"alpha": {"EnDe": 15, "CNNDM": 60, "lm1b": 6}, "speed": {"EnDe": 5, "CNNDM": 6}}
 
@@ -126,17 +125,10 @@ class Study:
             for draft, generator in self.materials.generators(task).items():
                 step, c, v = measure_costs(generator, batch, _options(task, 0), _GAMMAS)
                 found[draft] = {"step": step, "c": c, "v": {str(g): v[g] for g in v}}
+                found[draft]["encoders"] = measure_encoders(generator, batch)
                 for gamma in (0, 3, 7):
-                    options = _options(task, 0, gamma=gamma)
-                    job, *repeats = (
-                        generator._job(batch, options) for _ in range(_ENCODER_REPEATS)
-                    )
-                    job.finish()
-                    for repeat in repeats:
-                        repeat.start()
-                    (row,) = job.rows
-                    encoders = min(each.prefill_seconds for each in (job, *repeats))
-                    run = {"encoders": encoders, "calls": row.calls, "tokens": len(row.tokens)}
+                    (result,) = generator._decode(batch, _options(task, 0, gamma=gamma))
+                    run = {"calls": result.target_calls, "tokens": len(result.tokens)}
                     found[draft][f"gamma {gamma}"] = run
             return found
 
