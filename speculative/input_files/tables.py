@@ -36,7 +36,7 @@ def read(
         return
     header, column = _find_column(candidates, name, field)
     body = itertools.chain((line for line in head if line.number > header.number), lines)
-    for number, cells in _rows(body, name, header):
+    for number, cells in _rows(body, name, header.delimiter):
         if not any(cells) or cells == header.names:  # Joined files repeat the header.
             continue
         if len(cells) <= column or any(cells[len(header.names) :]):
@@ -103,8 +103,7 @@ def _only_column(candidates: list[_Header], name: str) -> _Header:
     return _Header(0, _ONE_COLUMN, [""])
 
 
-def _rows(lines: Iterator[Line], name: str, header: _Header) -> Iterator[tuple[int, list[str]]]:
-    delimiter = header.delimiter
+def _rows(lines: Iterator[Line], name: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     put_back: collections.deque[Line] = collections.deque()
     taken: list[Line] = []
 
@@ -120,7 +119,7 @@ def _rows(lines: Iterator[Line], name: str, header: _Header) -> Iterator[tuple[i
         try:
             cells = next(reader, None)
             widths = {line.text.count("\t") + 1 for line in taken}
-            if delimiter == "\t" and len(taken) > 1 and widths == {len(header.names)}:
+            if delimiter == "\t" and len(taken) > 1 and widths == {len(cells or ())} != {1}:
                 raise csv.Error  # Whole rows, between which a quotation runs on.
         except csv.Error as error:
             if spaced:

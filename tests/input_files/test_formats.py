@@ -91,6 +91,12 @@ def test_sentences_in_unquoted_tsv_are_neither_headers_nor_one_cell(read, texts)
     assert contents(read("in.tsv", lines(["id\ttext", *(f"7\t{t}" for t in texts)]))) == texts
 
 
+@pytest.mark.parametrize("header, end", [("id\ttext", "\t"), ("id\ttext\tnote", "")])
+def test_unquoted_tsv_rows_stay_apart_whatever_the_header_s_width(read, header, end):
+    texts = ['"We go on.', 'We win."']
+    assert contents(read("in.tsv", lines([header, *(f"7\t{t}{end}" for t in texts)]))) == texts
+
+
 @pytest.mark.parametrize("name, delimiter", [("in.csv", ","), ("in.tsv", "\t")])
 @pytest.mark.parametrize("column", range(3))
 def test_a_quoted_line_break_stays_in_its_cell(read, name, delimiter, column):
