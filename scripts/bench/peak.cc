@@ -7,16 +7,6 @@ namespace speculative {
 constexpr int kChains = 12;  // Enough independent sums to hide an instruction's latency.
 constexpr int64_t kRounds = 1 << 20;
 
-// Hides a value from the optimiser.
-template <typename Value>
-inline void Opaque(Value& value) {
-#if defined(__aarch64__)
-  asm volatile("" : "+w"(value));
-#else
-  asm volatile("" : "+v"(value));
-#endif
-}
-
 template <typename Value, typename Step>
 int64_t Repeat(Step step) {
   Value sums[kChains] = {}, operand = Value{} + 1;

@@ -192,8 +192,8 @@ struct Int4Format : IntegerTiles<kDepthUnit, kNibbleOffset> {
   __attribute__((noinline)) static void MultiplyRows(const Tile* group, const Block* block,
                                                      int64_t depth, Prefetcher prefetcher,
                                                      bool resume, float* chunk) {
-    constexpr int kStepBytes = sizeof(Block) / kSteps;
-    const int stride = prefetcher.Stride(kStepBytes);
+    constexpr int kPairBytes = 2 * sizeof(Block) / kSteps;  // Two steps share their bytes.
+    const int stride = prefetcher.Stride(kPairBytes);
     if (!resume) std::fill_n(chunk, kRows * kPanel, 0.0f);
     for (; depth > 0; depth -= kDepthUnit, ++group, ++block) {
       // With weights this small, a whole group's pairs fit in 16 bits: 8 * 2 * 15 * 127 < 2^15.
@@ -201,13 +201,16 @@ struct Int4Format : IntegerTiles<kDepthUnit, kNibbleOffset> {
       UNROLLED for (int row = 0; row < kRows; ++row) {
         UNROLLED for (int v = 0; v < kVectors; ++v) Start(sums[row][v], group->corrections[row]);
       }
-      _Pragma("GCC unroll 2") for (int step = 0; step < kSteps; ++step) {
-        prefetcher.Advance<kStepBytes>(stride);
+      UNROLLED for (int step = 0; step < kSteps; ++step) {
+        if (step % 2 == 0) prefetcher.Advance<kPairBytes>(stride);
         Ints weights[kVectors];
         UNROLLED for (int v = 0; v < kVectors; ++v) weights[v] = block->Weights(step, v);
         UNROLLED for (int row = 0; row < kRows; ++row) {
           const Ints inputs = group->Quad(row, step * kQuad);
-          UNROLLED for (int v = 0; v < kVectors; ++v) Add(sums[row][v], weights[v], inputs);
+          UNROLLED for (int v = 0; v < kVectors; ++v) {
+            Add(sums[row][v], weights[v], inputs);
+            Opaque(sums[row][v]);  // Or the compiler regroups the sums, and runs out of registers.
+          }
         }
       }
       Floats scales[kVectors];

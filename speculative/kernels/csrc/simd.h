@@ -112,6 +112,16 @@ inline Floats Exp(Floats x) {
   return x < -87.0f ? Floats{} : series * power;
 }
 
+// Holds a vector in a register, and hides its value from the optimiser.
+template <typename Value>
+inline void Opaque(Value& value) {
+#if defined(__x86_64__)
+  asm volatile("" : "+v"(value));
+#elif defined(__aarch64__)
+  asm volatile("" : "+w"(value));
+#endif
+}
+
 // Tells the core that this is a waiting loop.
 inline void Pause() {
 #if defined(__x86_64__)
