@@ -1,10 +1,11 @@
 """Keeps the native kernels' rounded weights on disk, from where they load several times as fast."""
 
 import contextlib
-import itertools
 import json
+import math
+import mmap
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +18,7 @@ from speculative.hardware import host
 from speculative.io import cache
 from speculative.kernels import Matrix, Packed, build, packing
 from speculative.models.loaded import device_bytes
-from speculative.models.parameters import Params
+from speculative.models.parameters import Params, Table
 
 DISK_BYTES = 4 << 30
 SMALLEST_BYTES = 32 << 20  # Smaller models are read about as fast from their checkpoints.
@@ -31,12 +32,12 @@ class _Entry(NamedTuple):
     checksum: str
 
 
-def load_or_read(identity: str, read: Callable[[], Params]) -> Params:
+def load_or_read(identity: str, table: Table, read: Callable[[], Params]) -> Params:
     """`identity` changes with the weights and their precision. A damaged file is made again."""
     key = f"{cache.code_version()} {build.library_name()} {identity}"
     path = cache.folder("weights") / xxhash.xxh3_128_hexdigest(key.encode())
     with contextlib.suppress(OSError, ValueError, TypeError):
-        return _load(path)
+        return _load(path, table)
     params = read()
     if SMALLEST_BYTES <= device_bytes(params) <= DISK_BYTES // 2:
         with contextlib.suppress(OSError):
@@ -46,7 +47,7 @@ def load_or_read(identity: str, read: Callable[[], Params]) -> Params:
 
 
 def _save(path: Path, params: Params) -> None:
-    """A checksum of a line of JSON, that line, and then each array's bytes."""
+    """A checksum of a line of JSON, that line, and then each array from the start of a page."""
     arrays, entries = [], []
     for name, weights in params.items():
         packed = (
@@ -58,29 +59,45 @@ def _save(path: Path, params: Params) -> None:
     with cache.writing(path) as file:
         file.write(_checksum(line).encode() + b"\n" + line)
         for array in arrays:
+            file.write(bytes(-file.tell() % mmap.PAGESIZE))
             file.write(_bytes_of(array))
 
 
-def _load(path: Path) -> Params:
+def _load(path: Path, table: Table) -> Params:
+    """The matrices that every step reads are copied, since huge pages stream 5% faster.
+
+    The rest is mapped, which is quicker. An embedding then takes memory only for the rows in use.
+    """
     with open(path, "rb") as file:
         expected, line = file.readline(), file.readline()
         if expected.decode().strip() != _checksum(line):
             raise ValueError("The list of arrays is damaged.")
         entries = [_Entry(*entry) for entry in json.loads(line)]
-        arrays = [packing.new_array(entry.shape, entry.dtype) for entry in entries]
-        offsets = itertools.accumulate((array.nbytes for array in arrays), initial=file.tell())
+        mapped = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
 
-        def read(entry: _Entry, array: np.ndarray, offset: int) -> Matrix:
-            size = os.preadv(file.fileno(), [_bytes_of(array)], offset)
-            if size != array.nbytes or _checksum(array) != entry.checksum:
+        def read(entry: _Entry, offset: int) -> Matrix:
+            if entry.packed and table[entry.name].in_step:
+                array = packing.new_array(entry.shape, entry.dtype)
+                os.preadv(file.fileno(), [_bytes_of(array)], offset)
+            else:
+                array = np.ndarray(entry.shape, entry.dtype, mapped, offset)
+            if _checksum(array) != entry.checksum:
                 raise ValueError(f"{entry.name} is damaged.")
             shared = packing.share_with_xla(array)
             return Packed(shared, *entry.packed) if entry.packed else shared
 
         with ThreadPoolExecutor(host.thread_count()) as pool:
-            weights = list(pool.map(read, entries, arrays, offsets))
+            weights = list(pool.map(read, entries, _offsets(file.tell(), entries)))
+    mapped.madvise(mmap.MADV_DONTNEED)  # The checksums touched every page.
     cache.mark_used(path)
     return {entry.name: matrix for entry, matrix in zip(entries, weights, strict=True)}
+
+
+def _offsets(start: int, entries: Iterable[_Entry]) -> Iterator[int]:
+    for entry in entries:
+        start += -start % mmap.PAGESIZE
+        yield start
+        start += math.prod(entry.shape) * np.dtype(entry.dtype).itemsize
 
 
 def _bytes_of(array: np.ndarray) -> memoryview:

@@ -105,7 +105,7 @@ class StoredModel(abc.ABC):
         read = functools.partial(reading.read_params, self.name, config, tensors, backend, bits)
         if backend.native and (bits or backend.integer_bits):
             identity = f"{self.fingerprint()} {config} {backend.dtype} {bits}"
-            read = functools.partial(saved_weights.load_or_read, identity, read)
+            read = functools.partial(saved_weights.load_or_read, identity, config.parameters, read)
         del self.weights  # Open tensors may hold memory.
         return LoadedModel(read(), config, backend)
 

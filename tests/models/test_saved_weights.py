@@ -1,7 +1,10 @@
 import shutil
+import sys
 
 import jax
 import numpy as np
+import psutil
+import pytest
 
 from speculative.kernels import choose_backend
 from speculative.models import reading, saved_weights
@@ -9,28 +12,48 @@ from speculative.models.opening import open_model
 from tests import tiny
 
 
-def test_rounded_weights_are_saved_and_made_again_if_damaged_or_stale(
-    folders, tmp_path, monkeypatch
-):
-    folder = shutil.copytree(folders.flan, tmp_path / "model")
+@pytest.fixture
+def folder(folders, tmp_path, monkeypatch):
     tiny.network(folders.flan)  # The kernels are built in the usual cache.
     monkeypatch.setenv("SPECULATIVE_CACHE", str(tmp_path))
     monkeypatch.setattr(saved_weights, "SMALLEST_BYTES", 0)
+    return shutil.copytree(folders.flan, tmp_path / "model")
+
+
+def load(folder):
+    return open_model(str(folder)).load(choose_backend("native", "int8", "cpu")).params
+
+
+def test_rounded_weights_are_saved_and_made_again_if_damaged_or_stale(
+    folder, tmp_path, monkeypatch
+):
     reads, read = [], reading.read_params
     monkeypatch.setattr(reading, "read_params", lambda *given: reads.append(1) or read(*given))
 
-    def load():
-        return open_model(str(folder)).load(choose_backend("native", "int8", "cpu")).params
-
-    first = load()
-    jax.tree.map(np.testing.assert_array_equal, load(), first)
+    first = load(folder)
+    jax.tree.map(np.testing.assert_array_equal, load(folder), first)
     assert len(reads) == 1
     (path,) = (tmp_path / "weights").iterdir()
     whole = path.read_bytes()
     for damaged in (whole[:-99], whole[:50] + b"7" + whole[50:], whole[:-9] + b"damaged!!", b""):
         path.write_bytes(damaged)
-        jax.tree.map(np.testing.assert_array_equal, load(), first)
+        jax.tree.map(np.testing.assert_array_equal, load(folder), first)
         assert path.read_bytes() == whole
     tiny.edit_tensors(folder, lambda tensors: tensors["shared.weight"].fill(1))
-    load()
+    load(folder)
     assert len(reads) == 6
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads the process's memory maps.")
+def test_mapped_weights_take_no_memory_until_used_and_outlive_their_file(folder, tmp_path):
+    read, mapped = load(folder), load(folder)
+    (path,) = (tmp_path / "weights").iterdir()
+
+    def resident():
+        (mapping,) = (m for m in psutil.Process().memory_maps() if m.path.startswith(str(path)))
+        return mapping.rss
+
+    assert resident() == 0
+    path.unlink()
+    jax.tree.map(np.testing.assert_array_equal, mapped, read)
+    assert resident() > 0
