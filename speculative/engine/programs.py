@@ -63,6 +63,7 @@ class Programs:
 
             began = time.perf_counter()
             _compiled[key] = saved_programs.load_or_build(key, self._layout, build)
+            host.release_freed_memory()
             self.seconds, self.count = self.seconds + time.perf_counter() - began, self.count + 1
             if len(_compiled) > MOST_PROGRAMS:
                 _compiled.popitem(last=False)

@@ -1,6 +1,7 @@
 """Facts about the machine: its usable cores and memory, and its CPU."""
 
 import contextlib
+import ctypes
 import functools
 import math
 import os
@@ -48,6 +49,12 @@ def free_bytes() -> int:
 
     own = psutil.Process().memory_info().rss
     return min(psutil.virtual_memory().available, memory_bytes() - own)
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what each thread has freed, which after a compilation is hundreds of MB."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _cpuinfo(field: str) -> str:
