@@ -54,6 +54,7 @@ class Worker:
         threads = str(host.thread_count())
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join([str(_SCRIPTS), str(_SCRIPTS.parent)]),
+            "PYTHONDONTWRITEBYTECODE": "",  # A warm start has its bytecode.
             "SPECULATIVE_THREADS": threads,
             "OMP_NUM_THREADS": threads,
             "BENCHMARK_CACHE": str(cache.folder("benchmark")),
