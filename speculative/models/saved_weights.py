@@ -66,7 +66,7 @@ def _save(path: Path, params: Params) -> None:
 def _load(path: Path, table: Table) -> Params:
     """The matrices that every step reads are copied, since huge pages stream 5% faster.
 
-    The rest is mapped, which is quicker. An embedding then takes memory only for the rows in use.
+    The rest is mapped, which is quicker. An embedding's unused pages then take no memory.
     """
     with open(path, "rb") as file:
         expected, line = file.readline(), file.readline()
@@ -78,7 +78,8 @@ def _load(path: Path, table: Table) -> Params:
         def read(entry: _Entry, offset: int) -> Matrix:
             if entry.packed and table[entry.name].in_step:
                 array = packing.new_array(entry.shape, entry.dtype)
-                os.preadv(file.fileno(), [_bytes_of(array)], offset)
+                if os.preadv(file.fileno(), [_bytes_of(array)], offset) != array.nbytes:
+                    raise ValueError(f"{entry.name} is cut short.")
             else:
                 array = np.ndarray(entry.shape, entry.dtype, mapped, offset)
             if _checksum(array) != entry.checksum:
