@@ -23,6 +23,12 @@ Values Normal(int64_t count) {
   return values;
 }
 
+// Leaves few nonzeros in every other row.
+Values Thinned(Values values, int depth) {
+  for (size_t i = 0; i < values.size(); ++i) values[i] *= i / depth % 2 || values[i] > 1.5f;
+  return values;
+}
+
 double RelativeError(const Values& found, const std::vector<double>& expected) {
   double error = 0, size = 0;
   for (size_t i = 0; i < found.size(); ++i) {
@@ -90,6 +96,7 @@ int main() {
   const Values x = Normal(kRows * kDepth), weights = Normal(kColumns * kDepth);
   for (auto [bits, tolerance] : {std::pair{32, 1e-5}, {16, 3e-3}, {8, 0.02}, {4, 0.12}}) {
     CheckProduct(x, weights, bits, tolerance);
+    CheckProduct(Thinned(x, kDepth), weights, bits, tolerance);
     CheckProduct(Values(x.size(), -1), Values(weights.size(), -1), bits, tolerance);  // No overflow.
   }
   for (int size : {6, 64}) CheckAttention(size);

@@ -157,6 +157,47 @@ def test_a_row_s_bits_do_not_depend_on_its_neighbours(bits):
         np.testing.assert_array_equal(other, alone)
 
 
+def mostly_zeros(x):
+    """Row by row, ever more of `x`: from none of it to a quarter."""
+    share = np.linspace(0, 0.25, x.shape[1])[:, None]
+    return x * (np.random.default_rng(0).random(x.shape) < share)
+
+
+@pytest.mark.parametrize("bits", [32, 16])
+def test_skipping_zeros_changes_no_bit_of_a_float_product(bits):
+    x, w = mostly_zeros(normal(1, 400, 2100)), normal(2100, 70)
+    w[:300] = 0
+    filled = x.copy()
+    filled[..., :300] = 1  # Too full to be skipped through, and the products are the same.
+    sparse, dense = (linear(rows, [pack(w, bits)], np.int32([400]))[0] for rows in (x, filled))
+    np.testing.assert_array_equal(sparse, dense)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_a_row_is_not_rounded_if_an_eighth_of_it_is_nonzero_or_less(bits):
+    x, packed = mostly_zeros(normal(1, 400, 2100)), pack(normal(2100, 70), bits)
+    (found,) = linear(x, [packed], np.int32([400]))
+    errors = np.abs(found - x @ weights_of(packed)).max(-1)
+    np.testing.assert_array_equal(errors < 1e-3, np.count_nonzero(x, -1) <= 2100 // 8)
+    assert errors.max() < 1
+
+
+@pytest.mark.parametrize("bits", [32, 16, 8, 4])
+def test_sparse_and_dense_rows_do_not_depend_on_each_other(bits):
+    x = np.random.default_rng(0).permutation(mostly_zeros(normal(1, 40, 2100)), axis=1)
+    packed, residual = pack(normal(2100, 70), bits), normal(1, 40, 70)
+    (together,) = linear(x, [packed], np.int32([40]), residual=residual)
+    for row in range(40):
+        (alone,) = linear(x[:, [row]], [packed], np.int32([1]), residual=residual[:, [row]])
+        np.testing.assert_array_equal(alone[0, 0], together[0, row])
+
+
+def test_nan_among_zeros_is_not_skipped():
+    x = np.zeros((1, 1, 64), np.float32)
+    x[..., 9] = np.nan
+    assert np.isnan(linear(x, [pack(normal(64, 5))], np.int32([1]))[0]).all()
+
+
 def attention(q, k, v, first, visible, bias):
     k, v = (np.repeat(shared, q.shape[1] // k.shape[1], axis=1) for shared in (k, v))
     distance = np.arange(len(k)) - (first + np.arange(len(q)))[:, None]

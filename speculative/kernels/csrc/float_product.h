@@ -115,13 +115,18 @@ struct FloatFormat {
 
   static void ScaleColumns(const char*, int64_t, int, float*) {}
 
+  // The weights at depth k, as floats that ScaleColumns has yet to scale.
+  static void ReadRow(const char* panel, uint64_t k, Floats* weights) {
+    Widen((const Weight*)panel + k * kPanel, weights);
+  }
+
+  static void RequestRow(const char* panel, uint64_t k) {
+    Request<kPanel * sizeof(Weight)>((const Weight*)panel + k * kPanel);
+  }
+
   // `values` is [depth][kVectors].
   static void Encode(const Floats* values, int64_t depth, char* panel) {
     for (int64_t k = 0; k < depth; ++k) Narrow(values + k * kVectors, (Weight*)panel + k * kPanel);
-  }
-
-  static void Decode(const char* panel, int64_t depth, Floats* values) {
-    for (int64_t k = 0; k < depth; ++k) Widen((const Weight*)panel + k * kPanel, values + k * kVectors);
   }
 };
 

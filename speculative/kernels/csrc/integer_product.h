@@ -133,6 +133,18 @@ struct Int8Format : IntegerTiles<128, kByteOffset> {
     });
   }
 
+  static void ReadRow(const char* panel, uint64_t k, Floats* weights) {
+    UNROLLED for (int v = 0; v < kVectors; ++v) {
+      const Words quads = Load<Words>(panel + k / kQuad * kStepBytes + v * sizeof(Words));
+      const Words bytes = (quads ^ kByteOffset * 0x01010101u) << uint32_t(24 - k % kQuad * 8);
+      weights[v] = ToFloats((Ints)bytes >> 24);
+    }
+  }
+
+  static void RequestRow(const char* panel, uint64_t k) {
+    Request<kStepBytes>(panel + k / kQuad * kStepBytes);
+  }
+
   // `values` is [PaddedDepth(depth)][kVectors].
   static void Encode(const Floats* values, int64_t depth, char* panel) {
     Floats peaks[kVectors] = {}, inverse_scales[kVectors];
@@ -151,19 +163,6 @@ struct Int8Format : IntegerTiles<128, kByteOffset> {
           quads |= ((Words)(rounded + kByteOffset) & 0xff) << 8 * byte;
         }
         Store(panel, quads);
-      }
-    }
-  }
-
-  static void Decode(const char* panel, int64_t depth, Floats* values) {
-    const float* const scales = (const float*)(panel + WeightBytes(depth));
-    for (int64_t k = 0; k < depth; k += kQuad) {
-      for (int v = 0; v < kVectors; ++v, panel += sizeof(Words)) {
-        const Words quads = Load<Words>(panel) ^ kByteOffset * 0x01010101u;
-        UNROLLED for (int byte = 0; byte < kQuad; ++byte) {
-          const Ints weights = (Ints)(quads << (24 - 8 * byte)) >> 24;
-          values[(k + byte) * kVectors + v] = ToFloats(weights) * Load(scales + v * kLanes);
-        }
       }
     }
   }
@@ -229,6 +228,21 @@ struct Int4Format : IntegerTiles<kDepthUnit, kNibbleOffset> {
     WithConstant<kMostRows>(rows, [&](auto count) {
       MultiplyRows<count()>(tile, (const Block*)weights, depth, prefetcher, resume, chunk);
     });
+  }
+
+  static void ReadRow(const char* panel, uint64_t k, Floats* weights) {
+    const Block& block = ((const Block*)panel)[k / kDepthUnit];
+    Widen(block.scales, weights);
+    UNROLLED for (int v = 0; v < kVectors; ++v) {
+      const Ints stored = block.Weights(k / kQuad % kSteps, v) >> int(k % kQuad * 8) & 0xff;
+      weights[v] *= ToFloats(stored - kNibbleOffset);
+    }
+  }
+
+  static void RequestRow(const char* panel, uint64_t k) {
+    const Block& block = ((const Block*)panel)[k / kDepthUnit];
+    Request<sizeof block.scales>(block.scales);
+    Request<sizeof block.nibbles[0]>(block.nibbles[k / kQuad % kSteps / 2]);
   }
 
   // `values` is [PaddedDepth(depth)][kVectors].

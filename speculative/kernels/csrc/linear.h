@@ -4,50 +4,11 @@
 #pragma once
 
 #include "activation.h"
-#include "formats.h"
+#include "band.h"
 #include "norm.h"
 #include "pool.h"
 
 namespace speculative {
-
-// A band of tiles stays in the second-level cache while the weights stream past it.
-constexpr int64_t kBandBytes = 640 << 10;
-constexpr int64_t kMostBandTiles = 24;
-
-// A band's tiles all pass over one slice of a panel, which stays near the core, before the next.
-constexpr int64_t kSliceBytes = 1024 * kPanel;
-constexpr int64_t kSliceUnit = Int8Format::kGroupSize;  // A slice ends where every group does.
-
-// Tiles `first` to `end` - 1 of a product's input.
-struct Band {
-  const void* tiles;
-  const Tiling& tiling;
-  int64_t first, end, depth;
-
-  // Leaves the product of the band's i-th tile in chunks[i], and then calls done(i).
-  template <typename Format, typename Callback>
-  void Multiply(const char* panel, Chunk* chunks, const Callback& done) const {
-    const int count = end - first;
-    const int64_t slice =
-        count == 1 ? depth : kSliceBytes / Format::WeightBytes(kSliceUnit) * kSliceUnit;
-    for (int64_t start = 0; start < depth; start += slice) {
-      const int64_t length = std::min(slice, depth - start), bytes = Format::WeightBytes(length);
-      const char* const weights = panel + Format::WeightBytes(start);
-      for (int i = 0; i < count; ++i) {
-        const auto* const tile = static_cast<const typename Format::Tile*>(tiles) +
-                                 (first + i) * Format::TileLength(depth) + Format::TileLength(start);
-        const int rows = tiling.Size(first + i);
-        // Between them the tiles request the next slice, so that memory is never idle.
-        const int64_t ahead = count == 1 ? kPrefetchBytes : bytes + bytes * i / count;
-        Format::Multiply(tile, rows, weights, length, {weights + ahead, count}, start > 0, chunks[i]);
-        if (start + length == depth) {
-          Format::ScaleColumns(panel, depth, rows, chunks[i]);
-          done(i);
-        }
-      }
-    }
-  }
-};
 
 struct Matrix {
   const char* panels;
@@ -68,12 +29,13 @@ struct Linear {
   const float* residual;  // Or null.
 
   void Run() const {
-    const std::vector<int64_t> rows = RowsInUse();
+    std::vector<int64_t> rows = RowsInUse();
+    if (!norm.scale) rows = MultiplySparseRows(rows);  // An activation's output has no norm.
     if (rows.empty()) return;
     WithFormat(matrices[0].bits, [&](auto format) {
       const Tiling tiling(rows.size(), format.kMostRows);
       const auto* const tiles = MakeTiles<decltype(format)>(rows, tiling);
-      MultiplyTiles(tiles, format.TileLength(depth) * sizeof *tiles, tiling, rows);
+      MultiplyTiles<DenseBand>(tiles, format.TileLength(depth) * sizeof *tiles, tiling, rows);
     });
   }
 
@@ -93,6 +55,30 @@ struct Linear {
       }
     }
     return rows;
+  }
+
+  // Multiplies the rows that are mostly zeros, and returns the others.
+  std::vector<int64_t> MultiplySparseRows(const std::vector<int64_t>& rows) const {
+    static thread_local Scratch scratch;
+    const int64_t room = SparseRow::Room(depth);
+    Nonzero* const entries = scratch.Get<Nonzero>(rows.size() * room);
+    std::vector<SparseRow> lists(rows.size());
+    const Tiling shares(rows.size());
+    pool->Run(shares.tiles, [&](int64_t share) {
+      for (int64_t i = shares.First(share); i < shares.First(share + 1); ++i) {
+        lists[i] = SparseRow::Collect(x + rows[i] * depth, depth, entries + i * room);
+      }
+    });
+    std::vector<int64_t> sparse, dense;
+    for (size_t i = 0; i < rows.size(); ++i) {
+      if (lists[i]) lists[sparse.size()] = lists[i];
+      (lists[i] ? sparse : dense).push_back(rows[i]);
+    }
+    if (!sparse.empty()) {
+      const int64_t tile_bytes = kTileRows * room * sizeof(Nonzero);
+      MultiplyTiles<SparseBand>(lists.data(), tile_bytes, Tiling(sparse.size()), sparse);
+    }
+    return dense;
   }
 
   // A row after the norm, padded with zeros to PaddedDepth(depth). It lasts until the next call.
@@ -120,7 +106,8 @@ struct Linear {
     return tiles;
   }
 
-  void MultiplyTiles(const void* tiles, int64_t tile_bytes, const Tiling& tiling,
+  template <typename Band, typename Tile>
+  void MultiplyTiles(const Tile* tiles, int64_t tile_bytes, const Tiling& tiling,
                      const std::vector<int64_t>& rows) const {
     int64_t panels = 0;
     for (int m = 0; m < Outputs(); ++m) panels += CeilDiv(matrices[m].columns, kPanel);
@@ -132,7 +119,8 @@ struct Linear {
       while (panel * kPanel >= matrix->columns) panel -= CeilDiv(matrix++->columns, kPanel);
       const auto multiply = [&](const Matrix& by, Chunk* chunks, const auto& done) {
         WithFormat(by.bits, [&](auto format) {
-          band.Multiply<decltype(format)>(by.panels + panel * format.PanelBytes(depth), chunks, done);
+          const char* const weights = by.panels + panel * format.PanelBytes(depth);
+          band.template Multiply<decltype(format)>(weights, chunks, done);
         });
       };
       alignas(kCacheLine) Chunk sums[kMostBandTiles], gates[kMostBandTiles];

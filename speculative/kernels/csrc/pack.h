@@ -71,17 +71,18 @@ struct Strided {
   }
 };
 
-// A matrix that is in panels already, of 32, 16 or 8 bits.
+// A matrix that is in panels already.
 struct Packed {
   const char* panels;
   int64_t depth, columns;
   int bits;
 
   void ReadPanel(int64_t panel, float* to) const {
-    const char* const from = panels + panel * PanelBytes(bits, depth);
-    if (bits == 32) FloatFormat<float>::Decode(from, depth, (Floats*)to);
-    if (bits == 16) FloatFormat<Bfloat16>::Decode(from, depth, (Floats*)to);
-    if (bits == 8) Int8Format::Decode(from, depth, (Floats*)to);
+    WithFormat(bits, [&](auto format) {
+      const char* const from = panels + panel * format.PanelBytes(depth);
+      for (int64_t k = 0; k < depth; ++k) format.ReadRow(from, k, (Floats*)to + k * kVectors);
+      format.ScaleColumns(from, depth, depth, to);
+    });
   }
 };
 

@@ -44,6 +44,12 @@ struct Prefetcher {
   }
 };
 
+// Asks for bytes that will be read a little later, into the second-level cache.
+template <int kBytes>
+inline void Request(const void* from) {
+  UNROLLED for (int at = 0; at < kBytes; at += kCacheLine) __builtin_prefetch((const char*)from + at, 0, 2);
+}
+
 // Aligned working memory that is kept between calls.
 class Scratch {
  public:
