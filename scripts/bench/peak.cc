@@ -25,7 +25,7 @@ extern "C" int64_t float_multiply_adds() {
 }
 
 extern "C" int64_t integer_multiply_adds() {
-  return kQuad * Repeat<Ints>([](Ints sum, Ints x) { return AddDots(sum, x, x); });
+  return kQuad * Repeat<Dots>([](Dots sum, Dots x) { return AddDots(sum, (Ints)x, (Ints)x); });
 }
 
 extern "C" int64_t read_bytes(const char* from, int64_t bytes) {

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from speculative import kernels
-from speculative.kernels import Backend, Norm, Span
+from speculative.kernels import Backend, Norm, Span, build
 from speculative.kernels.packing import pack
 
 BACKENDS = pytest.mark.parametrize("native", [True, False], ids=["native", "xla"])
@@ -115,6 +115,10 @@ def test_a_rounded_weight_is_within_half_a_step_of_its_group(native, bits, group
     stored = Backend(native).matrix_store(bits)(matrix)
     assert kernels.matrix_bits(stored) == bits
     step = np.abs(matrix).reshape(-1, group, 50).max(1).repeat(group, 0) / steps
+    if native and bits == 8 and not build.chosen_variant().has_dot_product:
+        # The 16 weights whose products share 16 bits are also no longer than 208 steps together.
+        lengths = np.sqrt(np.square(matrix).reshape(-1, 8, 2, 2, 50).sum((1, 3)))
+        step = np.maximum(step, lengths.max((0, 1)) / 208)
     # Four bits reach 8 steps on one side of zero, and only 7 on the other.
     allowed = np.where((bits == 4) & (np.abs(matrix) > 7.4 * step), 1.04, 0.51) * step
     assert np.all(np.abs(weights_of(stored) - matrix) <= allowed)
@@ -145,6 +149,16 @@ def test_the_largest_integers_do_not_overflow(bits):
     x, w = np.ones((1, 2, 256), np.float32) * signs[:, None], np.ones((256, 2), np.float32) * signs
     (found,) = linear(x, [pack(w, bits)], np.int32([2]))
     np.testing.assert_allclose(found, x @ w, rtol=0.01)
+
+
+@pytest.mark.parametrize("power", [0, 0.1, 0.5, 1, 3])
+def test_a_row_that_lies_along_a_column_does_not_overflow(power):
+    """Such a pair has the largest sum that their lengths allow. `power` makes them peakier."""
+    w = normal(32, 200)
+    w = np.sign(w) * np.abs(w) ** power
+    x = np.stack([w.T, -w.T])
+    (found,) = linear(x, [pack(w, 8)], np.int32([200, 200]))
+    np.testing.assert_allclose(found.diagonal(0, 1, 2), (x @ w).diagonal(0, 1, 2), rtol=0.03)
 
 
 @pytest.mark.parametrize("bits", [32, 16, 8, 4])

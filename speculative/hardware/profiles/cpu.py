@@ -20,8 +20,8 @@ _INTEL = _Core(
     bandwidth=8.4e9,
     call_seconds=7e-6,
     multiply_adds={
-        "avx512": {32: 32e9, 16: 31e9, 8: 43e9, 4: 44e9},
-        "avx2": {32: 17e9, 16: 16e9, 8: 26e9, 4: 28e9},
+        "avx512": {32: 32e9, 16: 31e9, 8: 51e9, 4: 44e9},
+        "avx2": {32: 17e9, 16: 16e9, 8: 32e9, 4: 28e9},
     },
 )
 # An EPYC (Zen 4). It reads memory twice as fast, and runs AVX-512 in two halves, so fewer extra
@@ -35,7 +35,7 @@ _AMD = _Core(
     },
 )
 _SLOWEST = "avx2"  # Stands in for the instruction sets that were never timed.
-_DOT_PRODUCT_GAIN = 2  # Assumed for VNNI and NEON, which take one instruction in place of three.
+_DOT_PRODUCT_GAIN = 2  # Assumed for VNNI and NEON, which take one instruction in place of two.
 # XLA widens rounded weights before each product, and its products on a few rows are slow.
 _XLA_MULTIPLY_ADDS = {32: 7e9, 16: 1.2e9, 8: 0.6e9, 4: 0.6e9}
 _CORES_THAT_FILL_THE_BUS = 4  # On a laptop, more cores add arithmetic and no bandwidth.

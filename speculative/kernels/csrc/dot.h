@@ -14,43 +14,46 @@ constexpr int kByteOffset = 128;
 constexpr int kByteOffset = 0;
 #endif
 
-// Without an instruction of its own, a dot product takes two steps: neighbouring products are
-// added in 16 bits, and then neighbouring pairs in 32.
+// Without an instruction of its own, a dot product stops half way: neighbouring products are added
+// in 16 bits, and those sums run on until Total joins them. They may wrap round meanwhile, but must
+// end within the range of an int16_t.
 #if defined(__AVX512VNNI__) || defined(__ARM_FEATURE_DOTPROD)
 constexpr bool kDotsInPairs = false;
+using Dots = Ints;
 #else
 constexpr bool kDotsInPairs = true;
+using Dots = Vector<uint16_t, 2 * kLanes>;
 #endif
 
-inline Shorts PairSums(Ints weights, Ints inputs) {
-#if defined(__AVX512BW__)
-  return (Shorts)_mm512_maddubs_epi16((__m512i)weights, (__m512i)inputs);
+inline Dots AddDots(Dots sums, Ints weights, Ints inputs) {
+#if defined(__AVX512VNNI__)
+  return (Dots)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)inputs);
+#elif defined(__ARM_FEATURE_DOTPROD)
+  return (Dots)vdotq_s32((int32x4_t)sums, (int8x16_t)weights, (int8x16_t)inputs);
+#elif defined(__AVX512BW__)
+  return sums + (Dots)_mm512_maddubs_epi16((__m512i)weights, (__m512i)inputs);
 #elif defined(__AVX2__)
-  return (Shorts)_mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs);
+  return sums + (Dots)_mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs);
 #else
   const Shorts w = (Shorts)weights, x = (Shorts)inputs;
-  return (w << 8 >> 8) * (x << 8 >> 8) + (w >> 8) * (x >> 8);
+  return sums + (Dots)((w << 8 >> 8) * (x << 8 >> 8) + (w >> 8) * (x >> 8));
 #endif
 }
 
-inline Ints QuadSums(Shorts pairs) {
+inline Ints Total(Dots sums) {
+  if constexpr (!kDotsInPairs) return (Ints)sums;
 #if defined(__AVX512BW__)
-  return (Ints)_mm512_madd_epi16((__m512i)pairs, _mm512_set1_epi16(1));
+  return (Ints)_mm512_madd_epi16((__m512i)sums, _mm512_set1_epi16(1));
 #elif defined(__AVX2__)
-  return (Ints)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1));
+  return (Ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1));
 #else
-  return ((Ints)pairs << 16 >> 16) + ((Ints)pairs >> 16);
+  return ((Ints)sums << 16 >> 16) + ((Ints)sums >> 16);
 #endif
 }
 
-inline Ints AddDots(Ints sums, Ints weights, Ints inputs) {
-#if defined(__AVX512VNNI__)
-  return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)inputs);
-#elif defined(__ARM_FEATURE_DOTPROD)
-  return (Ints)vdotq_s32((int32x4_t)sums, (int8x16_t)weights, (int8x16_t)inputs);
-#else
-  return sums + QuadSums(PairSums(weights, inputs));
-#endif
+// What a lane of Dots holds when its first two bytes have added up to `low`, and the others to `high`.
+inline int32_t DotsLane(int32_t low, int32_t high) {
+  return kDotsInPairs ? uint16_t(low) | uint32_t(high) << 16 : low + high;
 }
 
 }  // namespace speculative

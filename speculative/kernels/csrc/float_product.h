@@ -96,7 +96,6 @@ __attribute__((noinline)) void MultiplyFloats(const float* tile, const Weight* p
 template <typename Weight>
 struct FloatFormat {
   using Tile = float;
-  static constexpr int kMostRows = kTileRows;
 
   static int64_t TileLength(int64_t depth) { return TileSize(depth); }
   static int64_t WeightBytes(int64_t depth) { return depth * kPanel * sizeof(Weight); }
@@ -108,7 +107,7 @@ struct FloatFormat {
 
   static void Multiply(const Tile* tile, int rows, const char* weights, int64_t depth,
                        Prefetcher prefetcher, bool resume, float* chunk) {
-    WithConstant<kMostRows>(rows, [&](auto count) {
+    WithConstant<kTileRows>(rows, [&](auto count) {
       MultiplyFloats<count()>(tile, (const Weight*)weights, depth, prefetcher, resume, chunk);
     });
   }

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "float_product.h"
-#include "integer_product.h"
+#include "int4_product.h"
+#include "int8_product.h"
 
 namespace speculative {
 

@@ -33,7 +33,7 @@ struct Linear {
     if (!norm.scale) rows = MultiplySparseRows(rows);  // An activation's output has no norm.
     if (rows.empty()) return;
     WithFormat(matrices[0].bits, [&](auto format) {
-      const Tiling tiling(rows.size(), format.kMostRows);
+      const Tiling tiling(rows.size());
       const auto* const tiles = MakeTiles<decltype(format)>(rows, tiling);
       MultiplyTiles<DenseBand>(tiles, format.TileLength(depth) * sizeof *tiles, tiling, rows);
     });

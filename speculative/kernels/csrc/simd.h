@@ -83,18 +83,25 @@ constexpr auto Max = [](auto a, auto b) { return a > b ? a : b; };
 constexpr auto Min = [](auto a, auto b) { return a < b ? a : b; };
 constexpr auto Plus = [](auto a, auto b) { return a + b; };
 
-// Combines all the lanes of a vector, half against half.
+// Combines lanes, half against half, until four are left: lane i has met all those at i mod 4.
 template <typename Values, typename Operation>
-inline auto Reduce(Values values, Operation combine) {
+inline auto ReduceToFour(Values values, Operation combine) {
   using Lane = std::decay_t<decltype(values[0])>;
   constexpr int kHalf = sizeof(Values) / sizeof(Lane) / 2;
   if constexpr (kHalf == 2) {
-    return combine(combine(values[0], values[2]), combine(values[1], values[3]));
+    return values;
   } else {
     Vector<Lane, kHalf> halves[2];
     Store(halves, values);
-    return Reduce(combine(halves[0], halves[1]), combine);
+    return ReduceToFour(combine(halves[0], halves[1]), combine);
   }
+}
+
+// Combines all the lanes of a vector.
+template <typename Values, typename Operation>
+inline auto Reduce(Values values, Operation combine) {
+  const auto four = ReduceToFour(values, combine);
+  return combine(combine(four[0], four[2]), combine(four[1], four[3]));
 }
 
 // e^x to about one unit in the last place: 2^n e^r, with a Taylor series for |r| <= ln(2) / 2.
@@ -112,7 +119,7 @@ inline Floats Exp(Floats x) {
   return x < -87.0f ? Floats{} : series * power;
 }
 
-// Holds a vector in a register, and hides its value from the optimiser.
+// Holds a vector or a pointer in a register, and hides its value from the optimiser.
 template <typename Value>
 inline void Opaque(Value& value) {
 #if defined(__x86_64__)
@@ -121,6 +128,8 @@ inline void Opaque(Value& value) {
   asm volatile("" : "+w"(value));
 #endif
 }
+
+inline void Opaque(float*& pointer) { asm volatile("" : "+r"(pointer)); }
 
 // Tells the core that this is a waiting loop.
 inline void Pause() {
