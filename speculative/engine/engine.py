@@ -30,7 +30,7 @@ class Engine:
         tokenizer: Tokenizer | None = None,
     ) -> None:
         self.target, self.drafts = target, drafts
-        self.programs = Programs(target.backend.layout)
+        self.programs = Programs(target.backend.layout, target.backend.native)
         self.controls = Controls(target.special, target.vocab_size, tokenizer)
         self._decoders = Decoders(target, drafts, draft_is_default)
         self._has_said_plain = False

@@ -1,6 +1,7 @@
 """Compiles ahead of running, so that compilation is shown, cached and timed apart."""
 
 import collections
+import functools
 import time
 from collections.abc import Callable, Hashable
 
@@ -21,10 +22,10 @@ _compiled: collections.OrderedDict[Hashable, jax.stages.Compiled] = collections.
 class Programs:
     """On a mesh, arguments from the host are replicated and outputs are split by their rows."""
 
-    def __init__(self, layout: Layout | None) -> None:
+    def __init__(self, layout: Layout | None, native: bool = False) -> None:
         self.seconds = 0.0  # Spent tracing and compiling, or reading the disk cache.
         self.count = 0  # Of the programs that this took.
-        self._layout = layout
+        self._layout, self._native = layout, native
 
     def get(
         self,
@@ -59,7 +60,8 @@ class Programs:
                 placed = arguments if self._layout is None else self._layout.outline(arguments)
                 shapes = jax.tree.map(_without_values, placed)
                 with progress.bar("Compiling"):
-                    return jax.jit(program, donate_argnums=donate).lower(*shapes).compile()
+                    lowered = jax.jit(program, donate_argnums=donate).lower(*shapes)
+                    return lowered.compile(_native_options() if self._native else None)
 
             began = time.perf_counter()
             _compiled[key] = saved_programs.load_or_build(key, self._layout, build)
@@ -69,6 +71,18 @@ class Programs:
                 _compiled.popitem(last=False)
         _compiled.move_to_end(key)
         return _compiled[key]
+
+
+@functools.cache
+def _native_options() -> dict[str, str]:
+    """Each native call uses every core, so XLA gains nothing from running several at once. In that
+    order it would hold the projected keys and values of all layers together."""
+    options = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+    try:
+        jax.jit(lambda: None).lower().compile(options)
+    except jax.errors.JaxRuntimeError:  # XLA drops options without notice.
+        return {}
+    return options
 
 
 def _without_values(leaf: object) -> object:

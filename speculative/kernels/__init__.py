@@ -52,6 +52,13 @@ class Backend:
         return default_dtype(self.platform) if self.integer_bits else self.dtype
 
     @property
+    def cache_dtype(self) -> str:
+        """Of keys and values. The native kernels round them only where products are in integers."""
+        if self.native:
+            return "bfloat16" if self.integer_bits else "float32"
+        return self.float_dtype
+
+    @property
     def integer_bits(self) -> int | None:
         """Of the matrices, if the dtype rounds them to integers."""
         return 8 if self.dtype == "int8" else None
@@ -68,10 +75,10 @@ class Backend:
     def empty_caches(
         self, layers: int, batch: int, capacity: int, heads: int, size: int
     ) -> list[Cache]:
-        if self.native:
-            return native.empty_caches(layers, batch, capacity, heads, size)
         shape = (batch, capacity, heads, size)
-        return [xla.empty_cache(shape, self.float_dtype, self.platform, self.layout)] * layers
+        if self.native:
+            return native.empty_caches(layers, shape, self.cache_dtype)
+        return [xla.empty_cache(shape, self.cache_dtype, self.platform, self.layout)] * layers
 
     def fill_cache(
         self,
@@ -81,8 +88,8 @@ class Backend:
     ) -> Cache:
         """A cache of capacity n that holds each row's first `count` keys and values."""
         if self.native:
-            return native.fill_cache(keys, values, count)
-        return xla.filled_cache(keys, values, self.float_dtype, self.platform, self.layout)
+            return native.fill_cache(keys, values, count, self.cache_dtype)
+        return xla.filled_cache(keys, values, self.cache_dtype, self.platform, self.layout)
 
     def matrix_store(self, bits: int | None = None) -> Callable[[np.ndarray], Matrix]:
         """Copies [in, out] matrices to one device, in `float_dtype` or rounded to `bits`.

@@ -17,6 +17,8 @@ from speculative.kernels.operands import Activation, Cache, Norm, Packed, Span
 
 _ABSENT = np.zeros(0, np.float32)
 _NO_TREE = (np.zeros(0, bool), np.zeros(0, np.int32))
+# XLA:CPU would widen a true bfloat16 cache whenever it moved rows.
+_CACHE_TYPES = {"float32": np.float32, "bfloat16": np.uint16}
 
 
 @functools.cache
@@ -86,19 +88,22 @@ def rotate(x: Array, cos: Array, sin: Array) -> Array:
     return jax.ffi.ffi_call("speculative_rotate", _floats(*x.shape))(x, cos, sin)
 
 
-def _cache_shapes(batch: int, capacity: int, heads: int, size: int) -> list[jax.ShapeDtypeStruct]:
+def _cache_shapes(shape: Sequence[int], dtype: str) -> list[jax.ShapeDtypeStruct]:
+    batch, capacity, heads, size = shape
     key_panels, width = panel_count(capacity)
-    keys = _floats(batch, heads, key_panels, size, width)
-    return [keys, _floats(batch, heads, panel_count(size)[0], key_panels * width, width)]
+    keys = batch, heads, key_panels, size, width
+    values = batch, heads, panel_count(size)[0], key_panels * width, width
+    return [jax.ShapeDtypeStruct(part, _CACHE_TYPES[dtype]) for part in (keys, values)]
 
 
-def fill_cache(keys: Array, values: Array, count: Array) -> Cache:
-    filled = jax.ffi.ffi_call("speculative_fill", _cache_shapes(*keys.shape))(keys, values, count)
+def fill_cache(keys: Array, values: Array, count: Array, dtype: str) -> Cache:
+    shapes = _cache_shapes(keys.shape, dtype)
+    filled = jax.ffi.ffi_call("speculative_fill", shapes)(keys, values, count)
     return Cache(filled[0], filled[1], native=True)
 
 
-def empty_caches(layers: int, batch: int, capacity: int, heads: int, size: int) -> list[Cache]:
-    shapes = _cache_shapes(batch, capacity, heads, size)
+def empty_caches(layers: int, shape: Sequence[int], dtype: str) -> list[Cache]:
+    shapes = _cache_shapes(shape, dtype)
     # One call for all layers: XLA would merge equal calls and then copy the result.
     buffers = jax.ffi.ffi_call("speculative_allocate", shapes * layers)()
     return [Cache(k, v, native=True) for k, v in zip(buffers[::2], buffers[1::2], strict=True)]
@@ -109,7 +114,7 @@ def _extent(span: Span) -> tuple[Array, Array]:
 
 
 def _update(operation: str, cache: Cache, *operands: Array) -> Cache:
-    shapes = [_floats(*cache.keys.shape), _floats(*cache.values.shape)]
+    shapes = [jax.ShapeDtypeStruct(part.shape, part.dtype) for part in (cache.keys, cache.values)]
     call = jax.ffi.ffi_call(f"speculative_{operation}", shapes, input_output_aliases={0: 0, 1: 1})
     keys, values = call(cache.keys, cache.values, *operands)
     return Cache(keys, values, native=True)

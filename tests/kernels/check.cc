@@ -66,14 +66,16 @@ void CheckProduct(const Values& x, const Values& weights, int bits, double toler
   }
 }
 
-void CheckAttention(int size) {
+template <typename Entry>
+void CheckAttention(int size, double tolerance) {
   constexpr int kCapacity = 4 * kPanel;
   const int32_t start = 0, tokens = kCapacity - 3;
   const Values q = Normal(tokens * size), k = Normal(tokens * size), v = Normal(tokens * size);
-  Values keys(kCapacity * size), values(kCapacity * CeilDiv(size, kPanel) * kPanel), out(q.size());
-  const Cache cache{keys.data(), values.data(), 1, 1, kCapacity, size};
+  std::vector<Entry> keys(kCapacity * size), values(kCapacity * CeilDiv(size, kPanel) * kPanel);
+  Values out(q.size());
+  const Cache<Entry> cache{keys.data(), values.data(), 1, 1, kCapacity, size};
   cache.Write(k.data(), v.data(), tokens, &start, &tokens);
-  Attention{cache, q.data(), out.data(), tokens, 1, &start, &tokens, &tokens, true, 0.25f}.Run();
+  Attention<Entry>{cache, q.data(), out.data(), tokens, 1, &start, &tokens, &tokens, true, 0.25f}.Run();
   std::vector<double> expected(q.size());
   for (int query = 0; query < tokens; ++query) {
     double total = 0;
@@ -85,7 +87,7 @@ void CheckAttention(int size) {
     }
     for (int d = 0; d < size; ++d) expected[query * size + d] /= total;
   }
-  Expect(RelativeError(out, expected) < 1e-5, "attention is wrong", size);
+  Expect(RelativeError(out, expected) < tolerance, "attention is wrong", size);
 }
 
 }  // namespace speculative
@@ -99,6 +101,9 @@ int main() {
     CheckProduct(Thinned(x, kDepth), weights, bits, tolerance);
     CheckProduct(Values(x.size(), -1), Values(weights.size(), -1), bits, tolerance);  // No overflow.
   }
-  for (int size : {6, 64}) CheckAttention(size);
+  for (int size : {6, 64}) {
+    CheckAttention<float>(size, 1e-5);
+    CheckAttention<Bfloat16>(size, 0.01);
+  }
   return faults;
 }

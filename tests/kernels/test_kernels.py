@@ -242,6 +242,22 @@ def test_attention_uses_each_row_s_own_position_and_no_stale_entry(native, causa
         assert_rows_close(found[row][None], expected[None], span.count[row, None])
 
 
+@pytest.mark.parametrize("size", [6, 64])
+def test_an_int8_model_s_cache_is_a_float_cache_of_rounded_entries_in_half_the_memory(size):
+    q, k, v = (normal(1, 70, 2, size, seed=seed) for seed in range(3))
+    count, slots = np.int32([70]), np.int32([[69, 3, 40]])
+
+    def attended(backend, k, v):
+        cache = backend.fill_cache(k, v, count)
+        cache = kernels.keep(cache, slots, Span(np.int32([2]), np.int32([3])))
+        return kernels.attend(q, cache, Span(np.int32([0]), count)), cache.keys.nbytes
+
+    found, halved = attended(Backend(True, "int8"), k, v)
+    expected, whole = attended(Backend(True), in_bfloat16(k), in_bfloat16(v))
+    np.testing.assert_array_equal(found, expected)
+    assert 2 * halved == whole
+
+
 @BACKENDS
 def test_a_write_past_the_end_is_dropped(native):
     (cache,) = Backend(native).empty_caches(1, 1, 32, 1, 32)

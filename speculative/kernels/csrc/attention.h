@@ -1,71 +1,11 @@
-// Attention over a cache whose keys and values are already panels. Only the filled part of the
-// cache is ever used, so the rest may be uninitialised or stale.
+// Attention over a cache whose keys and values are already panels.
 #pragma once
 
 #include <limits>
 
-#include "pool.h"
-#include "float_product.h"
+#include "cache.h"
 
 namespace speculative {
-
-struct Cache {
-  float* keys;    // [batch, heads, capacity / kPanel, head_size, kPanel]
-  float* values;  // [batch, heads, ceil(head_size / kPanel), capacity, kPanel]
-  int64_t batch, heads, capacity, head_size;
-
-  float* Keys(int64_t sequence_head, int64_t panel) const {
-    return keys + (sequence_head * capacity + panel * kPanel) * head_size;
-  }
-  float* Values(int64_t sequence_head, int64_t panel) const {
-    return values + (sequence_head * CeilDiv(head_size, kPanel) + panel) * capacity * kPanel;
-  }
-
-  // Writes count[b] rows of [batch, width, heads, head_size] from position[b] on.
-  void Write(const float* new_keys, const float* new_values, int64_t width, const int32_t* position,
-             const int32_t* count) const {
-    pool->Run(batch * heads, [&](int64_t item) {
-      const int64_t b = item / heads, head = item % heads;
-      for (int64_t i = 0; i < std::min<int64_t>(count[b], width); ++i) {
-        const int64_t from = ((b * width + i) * heads + head) * head_size;
-        Put(item, position[b] + i, new_keys + from, new_values + from);
-      }
-    });
-  }
-
-  // Moves the entries at the first count[b] of slots[batch, width] to position[b] and on.
-  void Keep(const int32_t* slots, int64_t width, const int32_t* position, const int32_t* count) const {
-    pool->Run(batch * heads, [&](int64_t item) {
-      static thread_local Scratch scratch;  // All are read before any is overwritten.
-      const int64_t b = item / heads, used = std::clamp<int64_t>(count[b], 0, width);
-      float* const held = scratch.Get(2 * used * head_size);
-      for (int64_t i = 0; i < used; ++i) {
-        const int64_t slot = std::clamp<int64_t>(slots[b * width + i], 0, capacity - 1);
-        Get(item, slot, held + i * head_size, held + (used + i) * head_size);
-      }
-      for (int64_t i = 0; i < used; ++i) {
-        Put(item, position[b] + i, held + i * head_size, held + (used + i) * head_size);
-      }
-    });
-  }
-
-  void Put(int64_t item, int64_t slot, const float* key, const float* value) const {
-    if (slot < 0 || slot >= capacity) return;
-    float* const column = Keys(item, slot / kPanel) + slot % kPanel;
-    for (int64_t d = 0; d < head_size; ++d) column[d * kPanel] = key[d];
-    for (int64_t d = 0; d < head_size; d += kPanel) {
-      CopyColumns(value + d, head_size - d, Values(item, d / kPanel) + slot * kPanel);
-    }
-  }
-
-  void Get(int64_t item, int64_t slot, float* key, float* value) const {
-    const float* const column = Keys(item, slot / kPanel) + slot % kPanel;
-    for (int64_t d = 0; d < head_size; ++d) key[d] = column[d * kPanel];
-    for (int64_t d = 0; d < head_size; d += kPanel) {
-      CopyColumns(Values(item, d / kPanel) + slot * kPanel, head_size - d, value + d);
-    }
-  }
-};
 
 struct Tree {
   const bool* mask;          // [batch, width, slots]
@@ -73,8 +13,9 @@ struct Tree {
   int64_t slots;             // 0 when the cache holds a plain sequence.
 };
 
+template <typename Entry>
 struct Attention {
-  Cache cache;
+  Cache<Entry> cache;
   const float* queries;  // [batch, width, heads, head_size], as is `out`.
   float* out;
   int64_t width;
@@ -100,9 +41,9 @@ struct Attention {
   }
 
  private:
-  static void Multiply(const float* tile, int rows, const float* panel, int64_t depth, float* chunk) {
+  static void Multiply(const float* tile, int rows, const Entry* panel, int64_t depth, float* chunk) {
     const char* const bytes = reinterpret_cast<const char*>(panel);
-    FloatFormat<float>::Multiply(tile, rows, bytes, depth, {bytes + kPrefetchBytes / 2}, false, chunk);
+    FloatFormat<Entry>::Multiply(tile, rows, bytes, depth, {bytes + kPrefetchBytes / 2}, false, chunk);
   }
 
   int64_t Used(int64_t b) const { return std::clamp<int64_t>(count[b], 0, width); }

@@ -39,16 +39,38 @@ inline void Widen(const Bfloat16* from, Floats* to) {
 }
 
 // Rounds to the nearest bfloat16, and a tie to the even one.
-inline Floats RoundToBfloat16(Floats values) {
-  const Words bits = (Words)values;
-  return (Floats)((bits + 0x7fffu + (bits >> 16 & 1)) & 0xffff0000u);
+template <typename Bits>
+inline Bits RoundedBits(Bits bits) {
+  return (bits + 0x7fffu + (bits >> 16 & 1)) & 0xffff0000u;
 }
+
+inline Floats RoundToBfloat16(Floats values) { return (Floats)RoundedBits((Words)values); }
 
 inline void Narrow(const Floats* from, Bfloat16* to) {
   UNROLLED for (int v = 0; v < kVectors; v += 2) {
     const Words low = (Words)RoundToBfloat16(from[v]), high = (Words)RoundToBfloat16(from[v + 1]);
     Store(to + v * kLanes, low >> 16 | high);
   }
+}
+
+// The same for single entries: where a column lies in a panel's row, and what is stored there.
+template <typename Entry>
+inline int PlaceInRow(unsigned column) {
+  if constexpr (std::is_same_v<Entry, float>) return column;
+  return column / (2 * kLanes) * (2 * kLanes) + column % kLanes * 2 + column / kLanes % 2;
+}
+
+template <typename Entry>
+inline Entry Narrowed(float value) {
+  if constexpr (std::is_same_v<Entry, float>) return value;
+  return RoundedBits(Load<uint32_t>(&value)) >> 16;
+}
+
+inline float Widened(float entry) { return entry; }
+
+inline float Widened(Bfloat16 entry) {
+  const uint32_t bits = uint32_t(entry) << 16;
+  return Load<float>(&bits);
 }
 
 // One step along the depth: sums += a column of a tile @ a row of a panel.

@@ -12,20 +12,30 @@ namespace ffi = xla::ffi;
 using F32 = ffi::Buffer<ffi::F32>;
 using S32 = ffi::Buffer<ffi::S32>;
 using Pred = ffi::Buffer<ffi::PRED>;
+using Any = ffi::AnyBuffer;
 using Out = ffi::ResultBuffer<ffi::F32>;
+using AnyOut = ffi::Result<Any>;
 
 const float* OrNull(const F32& buffer) {
   return buffer.element_count() ? buffer.typed_data() : nullptr;
 }
 
 // Panels of 4-bit weights come as unsigned bytes. Every other type is that of one weight.
-int BitsOf(const ffi::AnyBuffer& panels) {
+int BitsOf(const Any& panels) {
   return panels.element_type() == ffi::U8 ? 4 : 8 * ffi::ByteWidth(panels.element_type());
 }
 
-Cache CacheOf(const F32& keys, const F32& values) {
+// Calls `action` with the cache in these buffers, whose type is float32 or else bfloat16's bits.
+template <typename Action>
+ffi::Error WithCache(const Any& keys, const Any& values, const Action& action) {
   const auto shape = keys.dimensions();
-  return {keys.typed_data(), values.typed_data(), shape[0], shape[1], shape[2] * kPanel, shape[3]};
+  const auto call = [&](auto entry) {
+    using Entry = decltype(entry);
+    action(Cache<Entry>{(Entry*)keys.untyped_data(), (Entry*)values.untyped_data(), shape[0],
+                        shape[1], shape[2] * kPanel, shape[3]});
+  };
+  keys.element_type() == ffi::F32 ? call(float()) : call(Bfloat16());
+  return ffi::Error::Success();
 }
 
 // `weights` holds the panels and then the bias of each matrix.
@@ -34,7 +44,7 @@ ffi::Error CallLinear(F32 x, S32 count, F32 norm_scale, F32 norm_bias, F32 resid
                       int32_t activation, bool gated) {
   std::vector<Matrix> matrices;
   for (size_t m = 0; 2 * m < weights.size(); ++m) {
-    const auto panels = weights.get<ffi::AnyBuffer>(2 * m).value();
+    const auto panels = weights.get<Any>(2 * m).value();
     const F32 bias = weights.get<F32>(2 * m + 1).value();
     const F32 out = *outputs.get<F32>(gated ? 0 : m).value();
     matrices.push_back({static_cast<const char*>(panels.untyped_data()), BitsOf(panels),
@@ -48,37 +58,40 @@ ffi::Error CallLinear(F32 x, S32 count, F32 norm_scale, F32 norm_bias, F32 resid
 }
 
 // The cache's buffers are aliased to the results.
-ffi::Error CallWrite(F32, F32, F32 new_keys, F32 new_values, S32 position, S32 count, Out keys,
-                     Out values) {
-  CacheOf(*keys, *values).Write(new_keys.typed_data(), new_values.typed_data(),
-                                new_keys.dimensions()[1], position.typed_data(), count.typed_data());
-  return ffi::Error::Success();
+ffi::Error CallWrite(Any, Any, F32 new_keys, F32 new_values, S32 position, S32 count, AnyOut keys,
+                     AnyOut values) {
+  return WithCache(*keys, *values, [&](auto cache) {
+    cache.Write(new_keys.typed_data(), new_values.typed_data(), new_keys.dimensions()[1],
+                position.typed_data(), count.typed_data());
+  });
 }
 
-ffi::Error CallFill(F32 new_keys, F32 new_values, S32 count, Out keys, Out values) {
+ffi::Error CallFill(F32 new_keys, F32 new_values, S32 count, AnyOut keys, AnyOut values) {
   const std::vector<int32_t> start(count.element_count(), 0);
-  CacheOf(*keys, *values).Write(new_keys.typed_data(), new_values.typed_data(),
-                                new_keys.dimensions()[1], start.data(), count.typed_data());
-  return ffi::Error::Success();
+  return WithCache(*keys, *values, [&](auto cache) {
+    cache.Write(new_keys.typed_data(), new_values.typed_data(), new_keys.dimensions()[1],
+                start.data(), count.typed_data());
+  });
 }
 
-ffi::Error CallKeep(F32, F32, S32 slots, S32 position, S32 count, Out keys, Out values) {
-  CacheOf(*keys, *values).Keep(slots.typed_data(), slots.dimensions()[1], position.typed_data(),
-                               count.typed_data());
-  return ffi::Error::Success();
+ffi::Error CallKeep(Any, Any, S32 slots, S32 position, S32 count, AnyOut keys, AnyOut values) {
+  return WithCache(*keys, *values, [&](auto cache) {
+    cache.Keep(slots.typed_data(), slots.dimensions()[1], position.typed_data(), count.typed_data());
+  });
 }
 
-ffi::Error CallAttend(F32 queries, F32 keys, F32 values, S32 position, S32 count, S32 length,
+ffi::Error CallAttend(F32 queries, Any keys, Any values, S32 position, S32 count, S32 length,
                       F32 bias, Pred mask, S32 positions, Out out, bool causal, float scale) {
   const Tree tree{mask.typed_data(), positions.typed_data(), positions.dimensions().back()};
-  Attention{CacheOf(keys, values), queries.typed_data(), out->typed_data(), queries.dimensions()[1],
-            queries.dimensions()[2] / keys.dimensions()[1],
-            position.typed_data(), count.typed_data(), length.typed_data(), causal, scale,
-            OrNull(bias), bias.dimensions().back() / 2, tree}.Run();
-  return ffi::Error::Success();
+  return WithCache(keys, values, [&](auto cache) {
+    using Entry = std::decay_t<decltype(*cache.keys)>;
+    Attention<Entry>{cache, queries.typed_data(), out->typed_data(), queries.dimensions()[1],
+                     queries.dimensions()[2] / cache.heads,
+                     position.typed_data(), count.typed_data(), length.typed_data(), causal,
+                     scale, OrNull(bias), bias.dimensions().back() / 2, tree}.Run();
+  });
 }
 
-// Leaves its results untouched, so that capacity costs nothing until it is used.
 // x is [batch, width, heads, size], and the others [batch, width, size / 2].
 ffi::Error CallRotate(F32 x, F32 cos, F32 sin, Out out) {
   const int64_t heads = x.dimensions()[2], half = x.dimensions()[3] / 2;
@@ -101,6 +114,7 @@ ffi::Error CallRotate(F32 x, F32 cos, F32 sin, Out out) {
   return ffi::Error::Success();
 }
 
+// Leaves its results untouched, so that capacity costs nothing until it is used.
 ffi::Error CallAllocate(ffi::RemainingRets) { return ffi::Error::Success(); }
 
 }  // namespace
@@ -110,14 +124,14 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(speculative_linear, CallLinear,
         .RemainingArgs().RemainingRets().Attr<float>("epsilon").Attr<int32_t>("activation")
         .Attr<bool>("gated"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(speculative_fill, CallFill,
-    ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<S32>().Ret<F32>().Ret<F32>());
+    ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<S32>().Ret<Any>().Ret<Any>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(speculative_write, CallWrite,
-    ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<S32>().Arg<S32>()
-        .Ret<F32>().Ret<F32>());
+    ffi::Ffi::Bind().Arg<Any>().Arg<Any>().Arg<F32>().Arg<F32>().Arg<S32>().Arg<S32>()
+        .Ret<Any>().Ret<Any>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(speculative_keep, CallKeep,
-    ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<S32>().Arg<S32>().Arg<S32>().Ret<F32>().Ret<F32>());
+    ffi::Ffi::Bind().Arg<Any>().Arg<Any>().Arg<S32>().Arg<S32>().Arg<S32>().Ret<Any>().Ret<Any>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(speculative_attend, CallAttend,
-    ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<F32>()
+    ffi::Ffi::Bind().Arg<F32>().Arg<Any>().Arg<Any>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<F32>()
         .Arg<Pred>().Arg<S32>().Ret<F32>().Attr<bool>("causal").Attr<float>("scale"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(speculative_rotate, CallRotate,
     ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>());
