@@ -74,13 +74,16 @@ class BatchDecoder:
         self._progress = np.zeros((3, len(self.rows)))  # Each row's tokens, calls and seconds.
         self._loop: Callable | None = None
 
-    def start(self) -> PyTree:
+    def start(self, before_loop: bool = False) -> PyTree:
         """Reads the prompts that have a place."""
-        return self._prefill(self._batch)
+        return self._prefill(self._batch, before_loop)
 
     def compile(self) -> tuple[jax.stages.Compiled, jax.stages.Compiled]:
         """The prefill and the loop, with room for the longest output. Shapes are enough."""
         self._room = self._options.max_new_tokens
+        return self._compile()
+
+    def _compile(self) -> tuple[jax.stages.Compiled, jax.stages.Compiled]:
         request = self._request(self._batch)
         arguments, capacity = (self.decoder.for_start(), request), self._capacity(request)
         prefill = self._programs.compile(loop.start, *arguments, capacity=capacity)
@@ -97,7 +100,7 @@ class BatchDecoder:
 
         Other rows are brought up to date only `block_by_block`.
         """
-        state, live = self.start(), self._places != _FILLER
+        state, live = self.start(before_loop=True), self._places != _FILLER
         blocks = straggling = 0
         while live.any():
             size, is_queued = len(live), self._is_queued()
@@ -207,10 +210,13 @@ class BatchDecoder:
         if decoder.gamma != self.decoder.gamma:
             self.decoder, self._loop = decoder, None
 
-    def _prefill(self, batch: Batch) -> PyTree:
-        request, before = self._request(batch), self.seconds
+    def _prefill(self, batch: Batch, before_loop: bool = False) -> PyTree:
+        request, before, known = self._request(batch), self.seconds, self._programs.count
         arguments = self.decoder.for_start(), request
         program = self._programs.get(loop.start, *arguments, capacity=self._capacity(request))
+        if before_loop and self._programs.count > known:
+            # The loop will be new too. Compiling it before the caches exist lowers the peak memory.
+            self._compile()
         state = self._timed(program, *arguments)
         self.prefill_seconds += self.seconds - before
         return state

@@ -74,10 +74,12 @@ class Programs:
 
 
 @functools.cache
-def _native_options() -> dict[str, str]:
+def _native_options() -> dict[str, str | bool]:
     """Each native call uses every core, so XLA gains nothing from running several at once. In that
     order it would hold the projected keys and values of all layers together."""
-    options = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+    options: dict[str, str | bool] = {
+        "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
+    }
     try:
         jax.jit(lambda: None).lower().compile(options)
     except jax.errors.JaxRuntimeError:  # XLA drops options without notice.

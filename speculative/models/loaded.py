@@ -160,7 +160,7 @@ class LoadedModel:
 
     def _step_matrices(self) -> dict[str, Matrix]:
         table = self.config.parameters.items()
-        return {name: self.params[name] for name, p in table if p.kind == "matrix" and p.in_step}
+        return {name: self.params[name] for name, p in table if p.is_step_matrix}
 
 
 def _write_rows(stored: Array, rows: Array, span: Span) -> Array:

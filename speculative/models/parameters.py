@@ -24,6 +24,11 @@ class Parameter:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def is_step_matrix(self) -> bool:
+        """Whether every decoder step reads all of it."""
+        return self.kind == "matrix" and self.in_step
+
 
 Table: TypeAlias = dict[str, Parameter]
 # By the table's names: a `kernels.Matrix` for each matrix, and otherwise an array.

@@ -66,7 +66,7 @@ def _save(path: Path, params: Params) -> None:
 def _load(path: Path, table: Table) -> Params:
     """The matrices that every step reads are copied, since huge pages stream 5% faster.
 
-    The rest is mapped, which is quicker. An embedding's unused pages then take no memory.
+    The rest is mapped, which is quicker. An embedding's unused parts then take no memory.
     """
     with open(path, "rb") as file:
         expected, line = file.readline(), file.readline()
@@ -76,7 +76,7 @@ def _load(path: Path, table: Table) -> Params:
         mapped = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
 
         def read(entry: _Entry, offset: int) -> Matrix:
-            if entry.packed and table[entry.name].in_step:
+            if table[entry.name].is_step_matrix:
                 array = packing.new_array(entry.shape, entry.dtype)
                 if os.preadv(file.fileno(), [_bytes_of(array)], offset) != array.nbytes:
                     raise ValueError(f"{entry.name} is cut short.")

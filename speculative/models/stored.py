@@ -94,7 +94,7 @@ class StoredModel(abc.ABC):
         sampled = (
             tensors[name]
             for name, parameter in config.parameters.items()
-            if parameter.kind == "matrix" and parameter.in_step and "layers_0/" in name
+            if parameter.is_step_matrix and "layers_0/" in name
         )
         corner = slice(0, config.head_size), slice(0, config.head_size)
         return 16 if all(is_bfloat16(t.read(corner)) for t in (*sampled, tensors[OUTPUT])) else 32

@@ -20,11 +20,11 @@ def test_an_interruption_prints_the_finished_batches_in_their_places(
 ):
     start, calls = BatchDecoder.start, []
 
-    def interrupted(decoder):
+    def interrupted(decoder, **settings):
         if calls:
             raise KeyboardInterrupt
         calls.append(1)
-        return start(decoder)
+        return start(decoder, **settings)
 
     monkeypatch.setattr(BatchDecoder, "start", interrupted)
     monkeypatch.setattr(windows, "growing", lambda items, *sizes: [list(items)])
