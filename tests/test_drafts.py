@@ -4,13 +4,19 @@ import pytest
 
 import speculative
 from speculative import Error
+from speculative.decoding.costs import Costs
+from speculative.decoding.rules import Rules
 from speculative.drafters import default
+from speculative.drafters.built import Draft
+from speculative.drafters.recipe import Estimate
 from speculative.drafters.rounded import SelfRecipe
 from speculative.engine import placement
+from speculative.engine.decoders import Decoders
 from speculative.hardware import host
 from speculative.kernels import Backend
 from speculative.models.opening import open_model
 from speculative.models.timing import Timing
+from speculative.options import Options
 from tests import tiny
 
 SAMPLED = {"max_new_tokens": 20, "temperature": 1.0, "seed": 3, "batch_size": 4}
@@ -134,3 +140,25 @@ def test_one_line_says_that_a_large_batch_switched_drafting_off(folders, caplog)
     generator = speculative.load(folders.t5, folders.t5)
     results = generator.generate(["a"] * 128, max_new_tokens=2, batch_size=64)
     assert results[0].draft == "none" and caplog.text.count("Drafting is off: 64 rows") == 1
+
+
+@pytest.mark.parametrize(
+    ("gain", "is_default", "options", "drafts"),
+    [
+        (1.07, True, {}, False),
+        (1.13, True, {}, True),
+        (1.07, False, {}, True),
+        (1.07, True, {"gamma": 1}, True),
+        (1.07, True, {"draft_beams": 4}, True),
+    ],
+)
+def test_beams_get_a_draft_unasked_only_if_it_promises_a_clear_gain(
+    folders, load, gain, is_default, options, drafts
+):
+    generator = load(folders.t5, folders.t5_draft)
+    # Only a tree of 4 beams and one step fits the target's free places. It gives two steps.
+    costs = Costs(lambda tokens: 1 if tokens <= 8 else 99, lambda _: 2 / gain - 1, alpha=1)
+    lone = Draft("lone", generator.drafter, Estimate(costs))
+    decoders = Decoders(generator.target, [lone._replace(for_beams=lone)], is_default)
+    choice = decoders.choose(Options(num_beams=4, **options), Rules(), rows=1)
+    assert choice.decoder.gamma == drafts and bool(choice.why_plain) != drafts

@@ -22,6 +22,7 @@ from speculative.models.timing import profile_of
 from speculative.options import Options
 
 _LEAST_GAIN = 1.05  # That a draft must promise. The estimates are no finer than this.
+_LEAST_BEAM_GAIN = 1.1  # The same for beams, whose estimates are coarser.
 _HOPEFUL_ALPHA = 0.95  # A draft that the user named is left out only if it loses even so.
 TREE_DEPTH = 7
 _NARROWING_GAIN = 1.1  # That a narrower block must promise, to be worth compiling.
@@ -102,7 +103,9 @@ class Decoders:
 
         draft = min(models, key=seconds)
         draft_width, gamma = best_tree(draft)
-        if not gamma:
+        gain = draft.estimate.costs.target(rows * width) / seconds(draft)
+        is_unasked = self._is_default and options.gamma == "auto" and not options.draft_beams
+        if not gamma or (is_unasked and gain < _LEAST_BEAM_GAIN):
             return Choice(plain, why_plain=_cannot_pay(draft, rows * width))
         assert isinstance(draft.drafter, ModelDrafter)
         return Choice(with_beam_draft(plain, draft.drafter, draft_width, gamma), draft.name)
