@@ -103,7 +103,9 @@ class Decoders:
 
         draft = min(models, key=seconds)
         draft_width, gamma = best_tree(draft)
-        gain = draft.estimate.costs.target(rows * width) / seconds(draft)
+        costs = draft.estimate.costs
+        step_seconds = costs.beam_seconds_per_step(rows, width, draft_width, gamma)
+        gain = costs.target(rows * width) / step_seconds
         is_unasked = self._is_default and options.gamma == "auto" and not options.draft_beams
         if not gamma or (is_unasked and gain < _LEAST_BEAM_GAIN):
             return Choice(plain, why_plain=_cannot_pay(draft, rows * width))
