@@ -18,6 +18,7 @@ SEQIO = [
     *SEQIO_LIMITS,
 ]
 T5X_COMMIT = "cc342d419ec3e3e9c4bf1df33c82330cafdc1e16"
+CONFIG_PACKAGES = ["speculative.configs", "speculative.configs.t5x"]
 T5X_IMPORTS = ["grain", "tensorboard"]
 
 setup(
@@ -27,7 +28,7 @@ setup(
     long_description=(HERE / "README.md").read_text("utf-8"),
     long_description_content_type="text/markdown",
     python_requires=">=3.11",
-    packages=[*find_packages(include=["speculative*"]), "speculative.configs"],
+    packages=[*find_packages(include=["speculative*"]), *CONFIG_PACKAGES],
     package_dir={"speculative": "speculative", "speculative.configs": "configs"},
     package_data={
         "speculative": ["py.typed"],
@@ -42,11 +43,11 @@ setup(
         "filelock>=3.13",
         "flax>=0.12",
         "gin-config>=0.5",
-        "huggingface_hub>=1.0",
+        "huggingface_hub>=2.4",
         "ijson>=3.3",
         "jax>=0.10",
         "jaxtyping>=0.3",
-        "jinja2>=3.1.6",
+        "jinja2>=3.1.6",  # For transformers' chat templates.
         "matplotlib>=3.8",
         "ml_dtypes>=0.5",
         # There that release takes two seconds to import. Later Pythons have a JAX that needs it.
@@ -57,11 +58,13 @@ setup(
         "psutil>=5.9",
         "rich>=13",
         "rouge-score>=0.1.2",
+        "regex>=2024.4",
         "sacrebleu>=2.0",
         "safetensors>=0.5",
         "sentencepiece>=0.2",
         "tensorstore>=0.1.87",
-        "tokenizers>=0.20",
+        "tokenizers>=0.23",
+        "transformers>=5.27,<6",
         "xxhash>=3.4",
     ],
     extras_require={

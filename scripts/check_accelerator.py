@@ -35,6 +35,7 @@ from speculative.options import Options
 from speculative.pipeline import Pipeline
 from speculative.profiling import estimates, timing
 from speculative.profiling.measures import measure_costs
+from speculative.target import Target
 
 SMALL = "t5_1_1_small"
 _LARGEST_FIRST = ("t5_1_1_xxl", "t5_1_1_xl", "t5_1_1_large", SMALL)
@@ -70,7 +71,9 @@ def random_pipeline(target: str, draft: str, dtype: str | None) -> Pipeline:
     stored, recipe = open_model(target), open_draft(draft, "", None)
     drafts, devices = [model.config for model in recipe.models], placement.Devices.of_this_job()
     backend = placement.choose(stored.config, drafts, devices, "xla", dtype)
-    return Pipeline(stored, None, Workshop(random_model(stored, backend), random_model), [recipe])
+    return Pipeline(
+        Target(stored, None), Workshop(random_model(stored, backend), random_model), [recipe]
+    )
 
 
 def random_batch(pipeline: Pipeline, rows: int, length: int) -> Batch:

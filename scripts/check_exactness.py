@@ -17,7 +17,7 @@ from bench import samples
 def margin(generator: speculative.Generator, text: str, shared: list[int]) -> float:
     """How far apart the two best logits are after the output `shared`."""
     target = generator.target
-    inputs = generator.to_inputs([text])
+    inputs = generator.to_inputs([text], max_input_tokens=samples.INPUT_TOKENS)
     state = target.prefill(inputs, inputs.prefix.shape[1] + len(shared))
     position = inputs.prefix_length - 1
     block = jnp.array([[inputs.prefix[0, position[0]], *shared]])
@@ -35,7 +35,8 @@ def main() -> int:
     parser.add_argument("--batch_sizes", nargs="+", type=int, default=[1, 8])
     parser.add_argument("--num_beams", type=int, default=1, help="compares all beams and scores")
     arguments = parser.parse_args()
-    search = {"num_beams": arguments.num_beams}
+    lengths = {"max_input_tokens": samples.INPUT_TOKENS, "max_new_tokens": 256}
+    search = lengths | {"num_beams": arguments.num_beams}
     tasks = samples.by_task(arguments)
 
     plain = speculative.load(arguments.target, "none")

@@ -4,16 +4,14 @@ PEERS_PYTHON names an interpreter that has transformers and torch.
 """
 
 import argparse
-import logging
 import sys
 from typing import Any
 
 import speculative
 from bench import samples
 from bench.contenders import Contender, Worker
-from speculative.engine.prompts import make_prompt
-from speculative.models.opening import open_model
 from speculative.options import Options
+from speculative.target import Target
 
 _TOLERANCE = 1e-3
 _SUMMARIES = {"num_beams": 4, "length_penalty": 2.0, "early_stopping": True, "min_new_tokens": 29,
@@ -39,10 +37,10 @@ def main() -> int:
     parser.add_argument("--max_input_tokens", type=int, default=512)
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     arguments = parser.parse_args()
-    logging.getLogger("speculative").setLevel(logging.ERROR)  # Articles are cut on purpose.
-    model, cut = open_model(arguments.target), Options(max_input_tokens=arguments.max_input_tokens)
+    prompter = Target.open(arguments.target).prompter
+    cut = Options(max_input_tokens=arguments.max_input_tokens)
     inputs = [
-        make_prompt(0, f"summarize: {text}", model.config, model.tokenizer, cut).tokens
+        prompter.prompt(0, f"summarize: {text}", cut).tokens
         for text in samples.shuffled(arguments.cnn, "article")[: arguments.articles]
     ]
     ours = speculative.load(arguments.target)

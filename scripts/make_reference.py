@@ -150,6 +150,21 @@ ADAPTERS: dict[str, tuple[str, int, Json]] = {
             "modules_to_save": ["lm_head", "input_layernorm"],
         },
     ),
+    "saved_modules_lora": (
+        "llama3",
+        4,
+        {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens", "lm_head"]},
+    ),
+    "tokens_lora": ("qwen2", 4, {"target_modules": ["q_proj"], "trainable_token_indices": [49, 3]}),
+    "tied_tokens_lora": (
+        "older_llama",
+        0,
+        {
+            "target_modules": ["q_proj"],
+            "trainable_token_indices": {"embed_tokens": [*range(9, 40)]},
+        },
+    ),
+    "t5_tokens_lora": ("t5", 4, {"target_modules": ["q"], "trainable_token_indices": [7, 3, 50]}),
 }
 
 

@@ -35,13 +35,26 @@ class Exactness(NamedTuple):
 
 
 class _Toy(CausalModel):
-    """Its logits depend on the position and the last two tokens. They are its hidden states too."""
+    """Its logits depend on the position and the last two tokens. They are its hidden states too.
 
-    def hidden_states(self, cache: jax.Array) -> jax.Array:
-        return self.apply(self.params, cache)
+    Its encoder's output is the source, one-hot.
+    """
 
-    def encoder_output(self, cache: jax.Array) -> None:
-        return None
+    def prefill(self, inputs: Inputs, capacity: int) -> Any:
+        return super().prefill(inputs, capacity), inputs.source
+
+    def score(self, cache: Any, *arguments: Any, **keywords: Any) -> tuple[jax.Array, Any]:
+        logits, text = super().score(cache[0], *arguments, **keywords)
+        return logits, (text, cache[1])
+
+    def keep(self, cache: Any, *arguments: Any) -> Any:
+        return super().keep(cache[0], *arguments), cache[1]
+
+    def hidden_states(self, cache: Any) -> jax.Array:
+        return self.apply(self.params, cache[0])
+
+    def encoder_output(self, cache: Any) -> jax.Array:
+        return jax.nn.one_hot(cache[1], self.vocab_size)
 
 
 def toy_model(seed: int, vocab_size: int, positions: int) -> Model:
@@ -87,7 +100,9 @@ def check_exactness(
     settings = keywords | {"max_new_tokens": length, "eos": _EOS}
     found = jax.jit(lambda inputs: decode(target, drafter, inputs, **settings))(inputs)
 
-    truth = _probabilities(target, dataclasses.replace(options, verifier=None, lenience=1.0))
+    truth = _probabilities(
+        target, length, dataclasses.replace(options, verifier=None, lenience=1.0)
+    )
     codes = np.asarray(found.tokens) @ vocab_size ** np.arange(length)[::-1]
     observed = np.bincount(codes, minlength=len(truth))
     reference = np.random.default_rng(0).multinomial(len(codes), truth / truth.sum())
@@ -101,9 +116,9 @@ def check_exactness(
     return Exactness(p_value > _SIGNIFICANT, float(distance), float(noise), p_value, float(gain))
 
 
-def _probabilities(target: Any, options: Options) -> np.ndarray:
+def _probabilities(target: Any, length: int, options: Options) -> np.ndarray:
     """Of every output, padded with zeros and read as a number."""
-    size, length = target.vocab_size, options.max_new_tokens
+    size = target.vocab_size
     rules = Controls(SpecialTokens((_EOS,), start=0), size).rules(options)
     texts = np.pad(np.indices([size] * length).reshape(length, -1).T, ((0, 0), (1, 0)))
 

@@ -20,10 +20,11 @@ from speculative.errors import Error
 from speculative.models.loaded import LoadedModel
 from speculative.models.special import SpecialTokens
 from speculative.models.timing import Timing
-from speculative.options import Options, is_whole, require
+from speculative.options import Options, is_whole, require, require_whole
 
 # They are about text, or about the batches that the caller has already made.
-_NOT_HERE = ("stop", "output_prefix", "chat", "generation_config", "max_input_tokens", "batch_size")
+_NOT_HERE = ("stop", "output_prefix", "chat", "chat_template_kwargs", "generation_config",
+             "max_input_tokens", "batch_size")  # fmt: skip
 # For a model whose shapes are unknown: arithmetic takes as long as reading its weights at 16 rows.
 _UNKNOWN_PASS = PassTime(overhead=0, reading=1, arithmetic=1 / 16, per_token=0)
 
@@ -44,7 +45,7 @@ def decode(
     *,
     max_new_tokens: int,
     eos: int | tuple[int, ...] | list[int] | None,
-    seed: int | Array = 0,
+    seed: int | Array | None = 0,
     **keywords: Any,
 ) -> Decoded:
     """Decodes one padded batch. `eos` is one stop token, several, or None.
@@ -55,6 +56,8 @@ def decode(
     """
     for name in keywords.keys() & _NOT_HERE:
         raise Error(f"decode works on one batch of token ids, and takes no {name}; leave it out.")
+    require_whole("max_new_tokens", max_new_tokens, 1)
+    seed = 0 if seed is None else seed
     known_seed = {} if isinstance(seed, jax.Array) else {"seed": seed}
     options = Options.from_keywords(keywords | known_seed | {"max_new_tokens": max_new_tokens})
     if options.logprobs and options.num_beams > 1:

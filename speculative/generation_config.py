@@ -2,109 +2,145 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 from speculative.errors import Error, first_line
 from speculative.io.storage import read_file
-from speculative.options import Options, is_whole, require
+from speculative.options import Inherited, Options, is_whole, require
 
-_SAME_NAME = ("max_new_tokens", "min_new_tokens", "repetition_penalty", "no_repeat_ngram_size",
-              "num_beams", "num_return_sequences")  # fmt: skip
+Values = Mapping[str, Any]
+
+_OPT_OUT = "add --generation_config none to leave the file out."
+_SAME_NAME = ("max_new_tokens", "min_new_tokens", "repetition_penalty", "no_repeat_ngram_size")
 _BEAMS = ("length_penalty", "early_stopping")
 _SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": None, "min_p": None}  # With their defaults.
-# What would change the output and is not implemented, with the value at which it does nothing.
-_UNSUPPORTED: dict[str, object] = {
-    "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None, "penalty_alpha": 0,
-    "encoder_repetition_penalty": 1, "encoder_no_repeat_ngram_size": 0, "sequence_bias": None,
-    "guidance_scale": 1, "exponential_decay_length_penalty": None, "num_beam_groups": 1,
-    "diversity_penalty": 0, "force_words_ids": None, "constraints": None, "max_time": None,
-    "watermarking_config": None, "token_healing": False, "dola_layers": None,
-    "renormalize_logits": False, "begin_suppress_tokens": [], "forced_decoder_ids": [],
+# What is not implemented, with the value at which it does nothing, by where it has an effect.
+_UNSUPPORTED: dict[str, dict[str, object]] = {
+    "always": {
+        "encoder_repetition_penalty": 1, "encoder_no_repeat_ngram_size": 0, "sequence_bias": None,
+        "guidance_scale": 1, "exponential_decay_length_penalty": None, "force_words_ids": None,
+        "constraints": None, "max_time": None, "watermarking_config": None, "token_healing": False,
+        "dola_layers": None, "begin_suppress_tokens": [], "forced_decoder_ids": [],
+    },
+    "greedy": {"penalty_alpha": 0},
+    "sampling": {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None},
+    "beams": {"num_beam_groups": 1, "diversity_penalty": 0, "renormalize_logits": False},
 }  # fmt: skip
 # These come from the model, whatever the flags. Another file cannot change them.
 _TOKEN_IDS = ("eos_token_id", "decoder_start_token_id", "forced_bos_token_id",
               "forced_eos_token_id")  # fmt: skip
-_IDLE = {"min_length": 0, "do_sample": False, "length_penalty": 1.0, "temperature": 1.0}
-
-Values = Mapping[str, Any]
 
 
-class ModelDefaults(NamedTuple):
-    """What is needed of a model to follow its file, or another's."""
+def follow(
+    given: Values, own: Values, has_encoder: bool, defaults: Values | None = None
+) -> Options:
+    """What was `given` wins over the generation config, and that over a command's `defaults`.
 
-    values: Values
-    has_encoder: bool
-
-
-def follow(keywords: Values, model: Callable[[], ModelDefaults]) -> dict[str, Any]:
-    """The keywords, with what they leave open taken from the file that they name, if any."""
-    source = keywords.get("generation_config")
-    if source is None:
-        return dict(keywords)
+    `own` is the content of the model's file.
+    """
+    given = {k: v for k, v in given.items() if v is not None or k != "max_new_tokens"}
+    source = given.get("generation_config", "model") or "none"
     is_name = isinstance(source, str | os.PathLike)
-    require("generation_config", source, is_name, "model, or the path of a file")
-    source, own = os.fspath(source), model()
-    values = own.values if source == "model" else _read(source, own.values)
+    require("generation_config", source, is_name, "model, none, or the path of a file")
+    source = os.fspath(source)
+    values = {} if source == "none" else own if source == "model" else _read(source, own)
     values = {name: value for name, value in values.items() if value is not None}
-    for name, off in _UNSUPPORTED.items():
-        if values.get(name, off) != off:
-            raise Error(
-                f"The generation config sets {name}, which is not implemented; remove it from a "
-                "copy of the file, and name that in generation_config."
-            )
-    defaults = _translate(values, keywords, own.has_encoder)
-    return defaults | dict(keywords) | {"generation_config": source}
+
+    taken = _strategy(values, given, is_named=source not in ("model", "none"))
+    taken |= _controls(values) | _lengths(values, given, has_encoder)
+    taken = {name: value for name, value in taken.items() if name not in given}
+    totals = {name: taken.pop(name) for name in ("max_length", "min_length") if name in taken}
+    has_beams = values.get("num_beams", 1) != 1
+    keywords = {**(defaults or {}), **taken, **given, "generation_config": source}
+    if "max_length" in totals:
+        keywords["max_new_tokens"] = None
+    try:
+        options = Options.from_keywords(keywords, Inherited(frozenset(taken), has_beams, **totals))
+    except Error as error:
+        Options.check_given(given)
+        if not taken:
+            raise
+        raise Error(f"With the generation config's settings: {error} Or {_OPT_OUT}") from error
+    _require_supported(values, options)
+    return options
 
 
-def left_out(values: Values, options: Options) -> list[str]:
-    """The settings in a model's file that would change an output that ignores them."""
-    ours, usual = vars(options), vars(Options())
-    found = {name: value for name, value in values.items() if value not in (None, [])}
-    names = [name for name, off in _UNSUPPORTED.items() if found.get(name, off) != off]
-    renamed = {"max_length": "max_new_tokens", "min_length": "min_new_tokens",
-               "do_sample": "temperature", "stop_strings": "stop", "bad_words_ids": "bad_words",
-               "suppress_tokens": "bad_words"}  # fmt: skip
-    sampling = _SAMPLING if found.get("do_sample") else ()
-    for name in (*_SAME_NAME, *_BEAMS, *sampling, *renamed):
-        own = renamed.get(name, name)
-        is_set = name in found and found[name] != _IDLE.get(name, usual[own])
-        if is_set and ours[own] == usual[own]:
-            names.append(name)
-    return [f"{name}={found[name]}" for name in names]
+def _strategy(values: Values, given: Values, is_named: bool) -> dict[str, Any]:
+    """Greedy decoding, sampling or beams.
+
+    transformers' own search and defaults come with a file that turns beams or sampling on, and
+    with one that the user names.
+    """
+    has_beams, samples = values.get("num_beams", 1) != 1, bool(values.get("do_sample"))
+    excludes_beams = (
+        given.get("temperature") or given.get("draft_nodes") or given.get("lenience", 1) != 1
+    )
+    beams = given.get("num_beams", 1 if excludes_beams else values.get("num_beams", 1))
+    is_sampled = given.get("temperature", samples and given.get("num_beams", 1) == 1)
+    if is_sampled and beams != 1 and not given.keys() & {"temperature", "num_beams"}:
+        raise Error(
+            "The generation config sets do_sample with num_beams, and sampled beams are not "
+            f"implemented; set temperature or num_beams, or {_OPT_OUT}"
+        )
+
+    taken = {"num_beams": beams} if has_beams else {}
+    if has_beams or is_named:
+        taken["beam_search"] = "transformers"
+    if (taken | dict(given)).get("beam_search") == "transformers":
+        taken |= {name: values[name] for name in _BEAMS if name in values}
+    if is_sampled:
+        taken |= _SAMPLING if samples or is_named else {}
+        taken |= {name: values[name] for name in _SAMPLING if name in values}
+    count = values.get("num_return_sequences", 0)
+    if is_whole(count, 1) and is_whole(beams, 1):
+        taken["num_return_sequences"] = count if is_sampled else min(count, beams)
+    return taken
 
 
-def _translate(values: Values, given: Values, has_encoder: bool) -> dict[str, Any]:
-    ours = {name: values[name] for name in _SAME_NAME if name in values}
-    ours["beam_search"] = "transformers"
-    if given.get("beam_search") != "t5x":
-        ours |= {name: values[name] for name in _BEAMS if name in values}
-    if given.get("temperature", values.get("do_sample")):
-        ours |= {name: values.get(name, usual) for name, usual in _SAMPLING.items()}
+def _controls(values: Values) -> dict[str, Any]:
+    taken = {name: values[name] for name in _SAME_NAME if name in values}
     if "stop_strings" in values:
-        ours["stop"] = values["stop_strings"]
+        taken["stop"] = values["stop_strings"]
     banned, suppressed = (values.get(name, []) for name in ("bad_words_ids", "suppress_tokens"))
     for name, listed in (("bad_words_ids", banned), ("suppress_tokens", suppressed)):
         require(f"The generation config's {name}", listed, isinstance(listed, list), "a list")
-    if banned or suppressed:
-        ours["bad_words"] = [*banned, *([token] for token in suppressed)]
+    # transformers drops a ban on EOS alone.
+    eos = values.get("eos_token_id")
+    ends = [[token] for token in (eos if isinstance(eos, list) else [eos])]
+    if words := [*(word for word in banned if word not in ends), *([t] for t in suppressed)]:
+        taken["bad_words"] = words
+    return taken
 
+
+def _lengths(values: Values, given: Values, has_encoder: bool) -> dict[str, Any]:
+    """`max_length` and `min_length` count the start token, or without an encoder the prompt."""
+    taken: dict[str, Any] = {}
     for total, new in (("max_length", "max_new_tokens"), ("min_length", "min_new_tokens")):
-        if values.get(total) and new not in ours and new not in given:
+        if values.get(total) and new not in values and new not in given:
             name = f"The generation config's {total}"
             require(name, values[total], is_whole(values[total], 1), "a whole number")
-            if not has_encoder:
-                raise Error(f"{name} counts the prompt too; give {new} in its place.")
-            ours[new] = values[total] - 1  # The start token is counted.
-    most = given.get("max_new_tokens", ours.get("max_new_tokens"))
-    if is_whole(most, 1) and is_whole(ours.get("min_new_tokens"), most):
-        ours["min_new_tokens"] = most  # As in transformers, the upper limit wins.
-    return ours
+            taken |= {new: values[total] - 1} if has_encoder else {total: values[total]}
+    settings = {**values, **taken, **given}
+    most, least = settings.get("max_new_tokens", 0), settings.get("min_new_tokens", 0)
+    if is_whole(most, 1) and is_whole(least, 0) and least > most:
+        # A flag wins over the file. Otherwise the upper limit does, as in transformers.
+        taken |= (
+            {"max_new_tokens": least} if "min_new_tokens" in given else {"min_new_tokens": most}
+        )
+    return taken
+
+
+def _require_supported(values: Values, options: Options) -> None:
+    strategy = "beams" if options.num_beams > 1 else "sampling" if options.temperature else "greedy"
+    for name, off in (_UNSUPPORTED["always"] | _UNSUPPORTED[strategy]).items():
+        if values.get(name, off) != off:
+            raise Error(f"The generation config sets {name}, which is not implemented; {_OPT_OUT}")
 
 
 def _read(path: str, own: Values) -> Values:
     if (content := read_file(path)) is None:
-        raise Error(f"There is no file {path}; set generation_config to model, or to a file.")
+        raise Error(f"There is no file {path}; set generation_config to model, none or a file.")
     try:
         values = dict(json.loads(content).items())
     except (ValueError, AttributeError, RecursionError) as error:

@@ -1,5 +1,7 @@
 """`speculative.load`, and the generator that it gives."""
 
+import dataclasses
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -9,10 +11,13 @@ from speculative import loading
 from speculative.decoding.protocols import Drafter, Inputs, Model
 from speculative.engine.batching import Batch, input_width, to_inputs
 from speculative.errors import Error
-from speculative.loading import DraftChoice, Name
-from speculative.options import Options
+from speculative.loading import DraftChoice
+from speculative.options import Options, check_placement
 from speculative.pipeline import Input, Pipeline
 from speculative.results import Result, Score
+from speculative.target import Name, Target
+
+_SEED_STEP = 0x9E3779B1  # Keeps a generator's own seeds clear of the small ones that users pick.
 
 
 def load(
@@ -22,6 +27,7 @@ def load(
     kernels: str = "auto",
     dtype: str | None = None,
     vocabulary: Name | None = None,
+    revision: str | None = None,
     model_parallel: int | None = None,
 ) -> "Generator":
     """Loads a target and its drafter.
@@ -33,18 +39,26 @@ def load(
         kernels: "auto", "native" or "xla".
         dtype: The target's precision: "float32" (default on a CPU), "bfloat16" (elsewhere) or
             "int8".
-        vocabulary: A SentencePiece model or tokenizer.json, in place of the target's own.
+        vocabulary: A SentencePiece model, a tokenizer.json, or a Hugging Face name or folder, in
+            place of the target's own tokenizer.
+        revision: The target's branch, tag or commit on the hub.
         model_parallel: How many devices share one copy of the target. Default: chosen to fit.
     """
-    placement = {"kernels": kernels, "dtype": dtype, "model_parallel": model_parallel}
-    return Generator(loading.load_pipeline(target, draft, vocabulary=vocabulary, **placement))
+    placement: dict[str, Any] = {
+        "kernels": kernels,
+        "dtype": dtype,
+        "model_parallel": model_parallel,
+    }
+    check_placement(**placement)
+    opened = Target.open(target, vocabulary, revision)
+    return Generator(loading.load_pipeline(opened, draft, **placement))
 
 
 class Generator:
     """A loaded target and drafter. Make one with `speculative.load`."""
 
     def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
+        self._pipeline, self._sampled_calls = pipeline, itertools.count()
 
     def generate(self, inputs: Iterable[Input], **options: Any) -> list[Result]:
         """A result for each input, in order, or `num_return_sequences` of them in a row.
@@ -55,18 +69,20 @@ class Generator:
         settings = self._pipeline.options(options)
         # Every input is checked before any is decoded, so that a fault loses no work.
         prompts = self._pipeline.prompts(_listed("generate", inputs), settings)
-        return [one for _, results in self._pipeline.results(prompts, settings) for one in results]
+        found = self._pipeline.results(prompts, self._seeded(settings))
+        return [result for _, results in found for result in results]
 
     def stream(self, text: Input, **options: Any) -> Iterator[str]:
         """Yields the text of one input as each block adds to it. The keywords are `generate`'s.
 
         Beam search yields once, because its best beam is known only at the end.
         """
-        settings = self._pipeline.options(options)
+        settings = self._pipeline.options({"num_return_sequences": 1} | options)
         if settings.num_return_sequences > 1:
             raise Error("stream gives one text; leave num_return_sequences out, or use generate.")
-        prompt = self._pipeline.prompt(0, text, settings)
-        return (piece for piece, _ in self._pipeline.stream(prompt, settings) if piece)
+        (prompt,) = self._pipeline.prompts([text], settings)
+        pieces = self._pipeline.stream(prompt, self._seeded(settings))
+        return (piece for piece, _ in pieces if piece)
 
     def score(
         self,
@@ -74,22 +90,30 @@ class Generator:
         outputs: Iterable[str | Sequence[int]],
         *,
         chat: bool = False,
-        max_input_tokens: int = Options.max_input_tokens,
+        chat_template_kwargs: dict[str, Any] | None = None,
+        max_input_tokens: int | None = None,
         batch_size: int | None = None,
     ) -> list[Score]:
         """The target's log-probabilities of each output, given the input in the same place.
 
         An input that occurs several times is read once.
         """
-        settings = Options(chat=chat, max_input_tokens=max_input_tokens, batch_size=batch_size)
-        prompts = self._pipeline.prompts(_listed("score", inputs), settings)
-        outputs = _listed("score", outputs)
-        if len(prompts) != len(outputs):
+        settings = Options(
+            chat=chat,
+            chat_template_kwargs=chat_template_kwargs,
+            max_input_tokens=max_input_tokens,
+            batch_size=batch_size,
+        )
+        inputs, outputs = _listed("score", inputs), _listed("score", outputs)
+        if len(inputs) != len(outputs):
             raise Error(
-                f"There are {len(prompts)} inputs and {len(outputs)} outputs; give one output for "
+                f"There are {len(inputs)} inputs and {len(outputs)} outputs; give one output for "
                 "each input, and repeat an input for its several candidates."
             )
-        pairs = ((p, outputs[p.index], f"Output {p.index + 1}") for p in prompts)
+        pairs = [
+            self._pipeline.prompter.scored(*pair, settings, (f"Input {n}", f"Output {n}"))
+            for n, pair in enumerate(zip(inputs, outputs, strict=True), 1)
+        ]
         return self._pipeline.scores(pairs, batch_size)
 
     def with_draft(self, draft: DraftChoice) -> "Generator":
@@ -117,6 +141,13 @@ class Generator:
 
     def to_text(self, tokens: Sequence[int]) -> str:
         return self._pipeline.text(np.asarray(tokens).tolist())
+
+    def _seeded(self, options: Options) -> Options:
+        """Without a seed, the first sampled call takes 0, and each later one a new seed."""
+        if not options.temperature:
+            return options
+        fresh = next(self._sampled_calls) * _SEED_STEP % 2**32
+        return dataclasses.replace(options, seed=fresh) if options.seed is None else options
 
 
 def _listed(method: str, given: object) -> list:

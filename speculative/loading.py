@@ -17,27 +17,24 @@ from speculative.engine.placement import Devices
 from speculative.hardware import host
 from speculative.kernels import Backend
 from speculative.models import sharding
-from speculative.models.opening import open_model
 from speculative.models.stored import StoredModel
 from speculative.models.timing import Timing
 from speculative.pipeline import Pipeline
-from speculative.text import Tokenizer, read_tokenizer
+from speculative.target import Name, Target, as_name
+from speculative.text import Tokenizer
 
-Name = str | os.PathLike[str]
 DraftChoice = Name | Drafter | None
 
 
-def load_pipeline(target: Name, draft: DraftChoice = "auto", **keywords: Any) -> Pipeline:
+def load_pipeline(target: Target, draft: DraftChoice = "auto", **keywords: Any) -> Pipeline:
     return next(load_pipelines(target, [draft], **keywords))
 
 
-def load_pipelines(
-    target: Name, drafts: Sequence[DraftChoice], *, vocabulary: Name | None = None, **how: Any
-) -> Iterator[Pipeline]:
+def load_pipelines(target: Target, drafts: Sequence[DraftChoice], **how: Any) -> Iterator[Pipeline]:
     """A pipeline for each draft, all sharing one copy of the target."""
     host.require_unforked()
     options.check_placement(**how)
-    stored, tokenizer = open_target(target, vocabulary)
+    stored, tokenizer = target
     named = [open_named(draft, stored.name, tokenizer) for draft in drafts]
     models = {model.name: model for recipes in named for r in recipes or () for model in r.models}
     devices = Devices.of_this_job()
@@ -48,34 +45,35 @@ def load_pipelines(
     for model in models.values():
         model.fetch()
     workshop = Workshop(stored.load(backend), lambda model, *how: model.load(*how))
+    if tokenizer is not None:
+        tokenizer.wait()
     for recipes in named:
-        yield _assemble(stored, tokenizer, workshop, recipes)
+        yield _assemble(target, workshop, recipes)
 
 
 def redraft(pipeline: Pipeline, draft: DraftChoice) -> Pipeline:
-    stored, tokenizer, workshop = pipeline.stored, pipeline.tokenizer, pipeline.workshop
-    recipes = open_named(draft, stored.name, tokenizer)
-    return _assemble(stored, tokenizer, workshop.keeping(recipes or ()), recipes)
+    recipes = open_named(draft, pipeline.target.stored.name, pipeline.tokenizer)
+    return _assemble(pipeline.target, pipeline.workshop.keeping(recipes or ()), recipes)
 
 
-def load_candidates(target: Name, drafts: Sequence[str], **keywords: Any) -> Iterator[Pipeline]:
+def load_candidates(target: Target, drafts: Sequence[str], **keywords: Any) -> Iterator[Pipeline]:
     """As `load_pipelines`, but `auto` gives a pipeline for each draft that it chooses among."""
     named = [draft for draft in drafts if draft != "auto"]
     pipelines = load_pipelines(target, ["none", *named], **keywords)
     plain = next(pipelines)
     yield from pipelines
     if "auto" in drafts:
-        sibling = default.open_sibling(plain.stored, plain.tokenizer, fetch=True)
+        sibling = default.open_sibling(*target, fetch=True)
         for recipe in default.candidates(plain.workshop.timing, sibling, placement.free_bytes()):
             if recipe.name not in named:
-                yield Pipeline(plain.stored, plain.tokenizer, plain.workshop, [recipe])
+                yield Pipeline(target, plain.workshop, [recipe])
 
 
-def outline(devices: Devices, target: Name, draft: DraftChoice = "auto", **how: Any) -> Engine:
+def outline(
+    devices: Devices, stored: StoredModel, draft: DraftChoice = "auto", **how: Any
+) -> Engine:
     """An engine with shapes for weights. It can be compiled for, but not run."""
-    how.pop("vocabulary", None)
     options.check_placement(**how)
-    stored = open_model(_as_name("target", target))
     recipes = named = open_named(draft, stored.name, None)
     configs = [model.config for recipe in named or () for model in recipe.models]
     backend = placement.choose(stored.config, configs, devices, **how)
@@ -88,20 +86,11 @@ def outline(devices: Devices, target: Name, draft: DraftChoice = "auto", **how: 
     return Engine(workshop.target, drafts, draft_is_default=named is None)
 
 
-def open_target(
-    target: Name, vocabulary: Name | None = None
-) -> tuple[StoredModel, Tokenizer | None]:
-    stored = open_model(_as_name("target", target))
-    if vocabulary is None:
-        return stored, stored.tokenizer
-    return stored, read_tokenizer(_as_name("vocabulary", vocabulary), stored.has_encoder)
-
-
 def open_named(draft: DraftChoice, target: str, tokenizer: Tokenizer | None) -> list[Recipe] | None:
     """One recipe or none. None itself stands for `auto`, which is settled after loading."""
     if draft is not None and not isinstance(draft, str | os.PathLike):
         return [ExternalRecipe(draft)]
-    name = "none" if draft is None else _as_name("draft", draft)
+    name = "none" if draft is None else as_name("draft", draft)
     if name == "auto":
         return None
     return [] if name == "none" else [open_draft(name, target, tokenizer)]
@@ -116,21 +105,10 @@ def _check_families(
             recipe.estimate(Timing(stored.config, backend, bits=32))
 
 
-def _assemble(
-    stored: StoredModel,
-    tokenizer: Tokenizer | None,
-    workshop: Workshop,
-    recipes: list[Recipe] | None,
-) -> Pipeline:
+def _assemble(target: Target, workshop: Workshop, recipes: list[Recipe] | None) -> Pipeline:
     if recipes is not None:
-        return Pipeline(stored, tokenizer, workshop, recipes)
+        return Pipeline(target, workshop, recipes)
     timing, free = workshop.timing, placement.free_bytes()
-    sibling = default.open_sibling(stored, tokenizer, fetch=True)
+    sibling = default.open_sibling(*target, fetch=True)
     recipes = default.default_drafts(timing, sibling, free)
-    return Pipeline(stored, tokenizer, workshop, recipes, draft_is_default=True)
-
-
-def _as_name(option: str, value: Any) -> str:
-    is_name = isinstance(value, str | os.PathLike) and bool(os.fspath(value))
-    options.require(option, value, is_name, "a name or a path")
-    return os.fspath(value)
+    return Pipeline(target, workshop, recipes, draft_is_default=True)

@@ -5,8 +5,8 @@ import difflib
 import math
 import numbers
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 from speculative.errors import Error, excerpt
 
@@ -19,7 +19,18 @@ MAX_BEAMS = 256
 MAX_DRAFT_NODES = 255
 MAX_BEAM_NODES = 8192  # The target gives logits for all of them at once.
 MAX_NGRAM = 64
+_MOST_NEW_TOKENS = 2**30
 MAX_PHRASE_BYTES = 2048  # Of all stop strings, or of all bad words. Each byte is a row of a table.
+MAX_ENCODER_INPUT = 16_384  # Tokens. T5 has no last position, but its time grows with the square.
+CONTINUATION_TOKENS = 256  # The default limit of an output that has no natural end.
+# A generation config may supply what these depend on.
+_COMPLETED_BY_A_FILE = ("num_return_sequences", "early_stopping", "length_penalty")
+# transformers would take these for instructions to itself, and not give them to the template.
+_NOT_FOR_TEMPLATES = {
+    "chat_template", "conversation", "max_length", "messages", "padding",
+    "return_assistant_tokens_mask", "return_dict", "return_tensors", "sanitize_control_tokens",
+    "tokenize", "tokenizer_kwargs", "truncation",
+}  # fmt: skip
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -54,6 +65,11 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
+def placement_of(load: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `load`'s keywords that say where the weights go."""
+    return {name: load[name] for name in ("kernels", "dtype", "model_parallel") if name in load}
+
+
 def check_placement(
     kernels: str = "auto", dtype: str | None = None, model_parallel: int | None = None
 ) -> None:
@@ -62,6 +78,16 @@ def check_placement(
         require_choice("dtype", dtype, DTYPES)
     if model_parallel is not None:
         require_whole("model_parallel", model_parallel, 1)
+
+
+class Inherited(NamedTuple):
+    """What came from a generation config."""
+
+    names: frozenset[str] = frozenset()  # Of the options that it set.
+    has_beams: bool = False
+    # Limits that count the prompt too, for a model without an encoder.
+    max_length: int | None = None
+    min_length: int = 0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -79,14 +105,14 @@ class Options:
     top_k: int | None = None
     top_p: float | None = None
     min_p: float | None = None
-    seed: int = 0
+    seed: int | None = None  # None is 0, but for a generator's later calls.
     num_return_sequences: int = 1
     num_beams: int = 1
     beam_search: str = "t5x"
     length_penalty: float | None = None  # Each kind of search has its own default.
     early_stopping: bool | str = False
     # What the output may be.
-    max_new_tokens: int = 256
+    max_new_tokens: int | None = None  # None leaves each prompt its own default.
     min_new_tokens: int = 0
     repetition_penalty: float = 1.0
     no_repeat_ngram_size: int = 0
@@ -95,37 +121,64 @@ class Options:
     output_prefix: str = ""
     processors: Sequence[Callable] = ()
     # The rest.
-    generation_config: str | None = None  # Where defaults were taken from.
+    generation_config: str | None = "model"  # Where defaults were taken from.
     logprobs: bool = False
     chat: bool = False
-    max_input_tokens: int = 512
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    max_input_tokens: int | None = None  # None refuses a long input, and never cuts it.
     batch_size: int | None = None
 
+    inherited: Inherited = Inherited()  # The one field that is no keyword.
+
     @classmethod
-    def from_keywords(cls, keywords: dict[str, Any]) -> Self:
-        known = [field.name for field in dataclasses.fields(cls)]
+    def names(cls) -> list[str]:
+        return [field.name for field in dataclasses.fields(cls) if field.name != "inherited"]
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any], inherited: Inherited | None = None) -> Self:
         for name in keywords:
-            if name not in known:
-                remedy = OUR_NAME_FOR.get(name) or suggestion(name, known)
+            if name not in cls.names():
+                remedy = OUR_NAME_FOR.get(name) or suggestion(name, cls.names())
                 raise Error(f"There is no option {name}; {remedy}")
-        return cls(**keywords)
+        return cls(**keywords, inherited=inherited or Inherited())
+
+    @classmethod
+    def check_given(cls, keywords: Mapping[str, Any]) -> None:
+        """Raises for what is wrong whatever the model's generation config holds."""
+        cls.from_keywords({k: v for k, v in keywords.items() if k not in _COMPLETED_BY_A_FILE})
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.names()}
 
     def __post_init__(self) -> None:
         for name in ("bad_words", "stop", "processors"):
             object.__setattr__(self, name, _as_tuple(getattr(self, name)))
         if self.length_penalty is None:
             object.__setattr__(self, "length_penalty", 0.6 if self.beam_search == "t5x" else 1.0)
-        require_whole("max_input_tokens", self.max_input_tokens, 1)
-        if self.batch_size is not None:
-            require_whole("batch_size", self.batch_size, 1)
+        for name in ("max_input_tokens", "batch_size"):
+            if getattr(self, name) is not None:
+                require_whole(name, getattr(self, name), 1)
         for name in ("logprobs", "chat"):
             require(
                 name, getattr(self, name), getattr(self, name) in (True, False), "True or False"
             )
+        self._check_template_variables()
         self._check_sampling()
         self._check_drafting()
         self._check_controls()
         self._check_beams()
+
+    def _check_template_variables(self) -> None:
+        if (variables := self.chat_template_kwargs) is None:
+            return
+        holds = isinstance(variables, Mapping) and all(isinstance(key, str) for key in variables)
+        wanted = 'a JSON object, such as {"enable_thinking": false}'
+        require("chat_template_kwargs", variables, holds, wanted)
+        if reserved := variables.keys() & _NOT_FOR_TEMPLATES:
+            raise Error(f"chat_template_kwargs cannot set {min(reserved)}; leave it out.")
+        if variables and not self.chat:
+            raise Error("chat_template_kwargs are for a chat template; add chat.")
 
     def _check_sampling(self) -> None:
         temperature_holds = _is_number(self.temperature) and self.temperature >= 0
@@ -137,7 +190,8 @@ class Options:
             require(name, share, _is_number(share) and 0 < share <= 1, "above 0 and at most 1")
         if self.min_p is not None:
             require("min_p", self.min_p, _is_number(self.min_p) and 0 <= self.min_p <= 1, "0 to 1")
-        require_whole("seed", self.seed, 0, 2**32 - 1)
+        if self.seed is not None:
+            require_whole("seed", self.seed, 0, 2**32 - 1)
 
     def _check_drafting(self) -> None:
         gamma_holds = self.gamma == "auto" or is_whole(self.gamma, 0, MAX_GAMMA)
@@ -158,9 +212,10 @@ class Options:
             )
 
     def _check_controls(self) -> None:
-        require_whole("max_new_tokens", self.max_new_tokens, 1, 2**30)
-        fits = is_whole(self.min_new_tokens, 0, self.max_new_tokens)
-        wanted = f"a whole number from 0 to max_new_tokens ({self.max_new_tokens})"
+        most = _MOST_NEW_TOKENS if self.max_new_tokens is None else self.max_new_tokens
+        require_whole("max_new_tokens", most, 1, _MOST_NEW_TOKENS)
+        fits = is_whole(self.min_new_tokens, 0, most)
+        wanted = f"a whole number from 0 to max_new_tokens ({most})"
         require("min_new_tokens", self.min_new_tokens, fits, wanted)
         penalty = self.repetition_penalty
         require("repetition_penalty", penalty, _is_number(penalty) and penalty > 0, "above 0")

@@ -1,10 +1,10 @@
 """Text in, results out. The generator and the commands both stand on this."""
 
 import functools
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
-from speculative import generation_config
 from speculative.decoding import state
 from speculative.decoding.protocols import Drafter
 from speculative.drafters.built import Draft
@@ -13,61 +13,46 @@ from speculative.drafters.recipe import Recipe, Workshop
 from speculative.engine.batching import Batch, Prompt
 from speculative.engine.engine import Engine
 from speculative.engine.outputs import Hypothesis, Row
-from speculative.engine.prompts import make_prompt, output_tokens
-from speculative.errors import Error, logger
-from speculative.models.stored import StoredModel
+from speculative.engine.prompts import Prompter
+from speculative.engine.scoring import Pair
+from speculative.errors import logger
 from speculative.options import Options
 from speculative.results import Beam, Result, Score
-from speculative.text.chat import Messages
+from speculative.target import Target
+from speculative.text.chat import ChatInput
 from speculative.text.tokenizer import Tokenizer
 from speculative.traces import Block, Trace
 
-Input = Messages | Sequence[int]  # Text, a conversation or token ids.
+Input = ChatInput | Sequence[int]  # Text, a conversation or token ids.
 
 
 class Pipeline:
     def __init__(
         self,
-        stored: StoredModel,
-        tokenizer: Tokenizer | None,
+        target: Target,
         workshop: Workshop,
         recipes: Sequence[Recipe],
         draft_is_default: bool = False,
     ) -> None:
-        self.stored, self.tokenizer, self.workshop = stored, tokenizer, workshop
+        self.target, self.tokenizer, self.workshop = target, target.tokenizer, workshop
+        self.prompter = Prompter(workshop.target.config, target.tokenizer)
         drafts = [Draft.build(recipe, workshop) for recipe in recipes]
-        self.engine = Engine(workshop.target, drafts, draft_is_default, tokenizer)
+        self.engine = Engine(workshop.target, drafts, draft_is_default, self.tokenizer)
         self.draft = drafts[0].name if drafts else "none"
         # Apart from the pipeline, so that a result does not keep the weights alive.
-        self.text = functools.partial(_text, tokenizer, workshop.target.special.eos)
+        self.text = functools.partial(_text, self.tokenizer, workshop.target.special.eos)
         self._said: set[str] = set()
 
     def with_drafter(self, drafter: Drafter, name: str) -> "Pipeline":
-        return Pipeline(self.stored, self.tokenizer, self.workshop, [ExternalRecipe(drafter, name)])
+        return Pipeline(self.target, self.workshop, [ExternalRecipe(drafter, name)])
 
     def options(self, keywords: Mapping[str, Any]) -> Options:
-        own = generation_config.ModelDefaults(
-            self.stored.generation_config, self.stored.has_encoder
-        )
-        options = Options.from_keywords(generation_config.follow(keywords, lambda: own))
-        self.warn_of_ignored(options)
-        return options
-
-    def warn_of_ignored(self, options: Options) -> None:
-        if idle := options.idle_settings():
-            self._warn_once(f"Greedy decoding ignores {' and '.join(idle)}; set a temperature.")
-        names = generation_config.left_out(self.stored.generation_config, options)
-        if names and options.generation_config is None:
-            self._warn_once(
-                f"Leaving out {', '.join(names)} of the model's generation config; set "
-                "generation_config to model to follow it."
-            )
-
-    def prompt(self, index: int, given: Input, options: Options, label: str = "") -> Prompt:
-        return make_prompt(index, given, self.engine.target.config, self.tokenizer, options, label)
+        """For a new call, which gets its own warnings."""
+        self._said.clear()
+        return self.target.options(keywords)
 
     def prompts(self, inputs: Iterable[Input], options: Options) -> list[Prompt]:
-        return [self.prompt(index, given, options) for index, given in enumerate(inputs)]
+        return [self.prompter.prompt(index, given, options) for index, given in enumerate(inputs)]
 
     def results(
         self, prompts: Sequence[Prompt], options: Options
@@ -89,98 +74,108 @@ class Pipeline:
         decoder, shown = self.engine.batch_decoder(batch, options), 0
         for ended in decoder.run(block_by_block=options.num_beams == 1):
             if not ended and options.num_beams == 1 and self.tokenizer is not None:
-                text = self.tokenizer.decode_settled([*prompt.forced, *decoder.rows[0].tokens])
+                tokens = [*prompt.forced, *decoder.rows[0].tokens]
+                text = self.tokenizer.decode_settled(tokens, prompt.continues)[prompt.overlap :]
                 yield text[shown:], None
                 shown = max(shown, len(text))
         (result,) = self._results(prompt, decoder.rows, options)
         yield result.text[shown:], result
 
-    def scores(
-        self, pairs: Iterable[tuple[Prompt, object, str]], batch_size: int | None
-    ) -> list[Score]:
-        """For each prompt, its output as text or ids, and that output's name in a message."""
-        config, checked = self.engine.target.config, []
-        for prompt, given, label in pairs:
-            tokens = output_tokens(given, config, self.tokenizer, label)
-            if (
-                len(tokens) + (1 if config.has_encoder else len(prompt.tokens))
-                > config.max_positions
-            ):
-                raise Error(
-                    f"{label} overruns the model's {config.max_positions} positions; cut it."
-                )
-            checked.append((prompt, tokens))
-        found = zip(checked, self.engine.score(checked, batch_size), strict=True)
-        return [Score(tokens, logprobs, sum(logprobs, 0.0)) for (_, tokens), logprobs in found]
+    def scores(self, pairs: Sequence[Pair], batch_size: int | None) -> list[Score]:
+        found = zip(pairs, self.engine.score(pairs, batch_size), strict=True)
+        return [Score([*tokens], logprobs, sum(logprobs, 0.0)) for (_, tokens), logprobs in found]
 
     def _results(self, prompt: Prompt, rows: Sequence[Row], options: Options) -> list[Result]:
         if beams := rows[0].beams:
             (row,), count = rows, options.num_return_sequences
-            if row.cut_short and options.beam_search == "t5x":
-                message = "max_new_tokens cut the beam search for input %d short; raise it."
-                logger.warning(message, prompt.index + 1)
             share = row._replace(seconds=row.seconds / count)
             rows = [share._replace(tokens=b.tokens, stopped=b.stopped) for b in beams[:count]]
-        outputs = [[*prompt.forced, *row.tokens] for row in rows]
+        self._warn_of_endings(prompt, rows, options)
+        # A place that no beam finished in has no tokens, not even the forced ones.
+        outputs = [[*prompt.forced, *row.tokens] if row.tokens else [] for row in rows]
         logprobs: Sequence[list[float] | None] = [None] * len(rows)
         if options.logprobs and (beams or prompt.forced):  # The loop did not record these.
-            logprobs = self.engine.score([(prompt, tokens) for tokens in outputs], None)
+            scored = self.engine.score([(prompt, tokens) for tokens in outputs], None)
+            logprobs = [each or [-math.inf] for each in scored]
         elif options.logprobs:
             logprobs = [row.measures.tolist() for row in rows if row.measures is not None]
         return [
             Result(
-                text=self._shown(tokens, options),
+                text=self._shown(prompt, tokens, options),
                 tokens=tokens,
                 target_calls=row.calls,
                 drafted=row.drafted,
                 accepted=row.accepted,
-                finish_reason=self._finish_reason(prompt, row, options),
+                finish_reason=self._finish_reason(row, options),
                 truncated=prompt.truncated,
                 seconds=row.seconds,
                 lenience=float(options.lenience),
                 beams=[self._beam(prompt, beam, options) for beam in beams] if beams else None,
                 blocks=Trace(_blocks(row), self.text, self.engine.target.special.eos),
                 draft=row.draft,
+                seed=(options.seed or 0) if options.temperature else None,
                 logprobs=scores,
             )
             for row, tokens, scores in zip(rows, outputs, logprobs, strict=True)
         ]
 
-    def _finish_reason(
-        self, prompt: Prompt, row: Row, options: Options
-    ) -> Literal["eos", "stop", "length"]:
-        target = self.engine.target
-        if row.cut_short and options.beam_search == "t5x":
+    def _finish_reason(self, row: Row, options: Options) -> Literal["eos", "stop", "length"]:
+        if not row.stopped or (row.cut_short and options.beam_search == "t5x"):
             return "length"
-        if row.stopped:
-            return "eos" if row.tokens[-1] in target.special.stop else "stop"
-        if 0 < len(row.tokens) < options.max_new_tokens:
-            message = "Input %d stopped early: with its output it fills the model's %d positions."
-            logger.warning(message, prompt.index + 1, target.max_positions)
-        return "length"
+        return "eos" if row.tokens[-1] in self.engine.controls.stop_tokens(options) else "stop"
+
+    def _warn_of_endings(self, prompt: Prompt, rows: Sequence[Row], options: Options) -> None:
+        """Of those that the user did not ask for."""
+        target, limit, number = self.engine.target, prompt.limit(options), prompt.index + 1
+        is_saved = "max_new_tokens" in options.inherited.names or options.inherited.max_length
+        is_given = options.max_new_tokens and not is_saved
+        read = 1 if target.has_encoder else len(prompt.tokens)
+        room = target.max_positions - read - len(prompt.forced)
+        for row in (row for row in rows if row.tokens):
+            # transformers forces an EOS on a beam that is cut, and T5X returns a worse one.
+            is_forced = len(row.tokens) == limit and target.special.forced_last is not None
+            if not is_forced and self._finish_reason(row, options) != "length":
+                continue
+            if room <= limit and not (is_given and room == limit):
+                message = "The output for input %d ends at the last of the model's %d positions."
+                self._warn_once(message, number, target.max_positions)
+            elif not is_given:
+                whose = "the generation config's" if is_saved else "the default"
+                message = "The output for input %d ends at %s limit of %d tokens; set %s for more."
+                self._warn_once(message, number, whose, limit, "--max_new_tokens")
+            elif row.cut_short and options.beam_search == "t5x":
+                message = "max_new_tokens cut the beam search for input %d short; raise it."
+                self._warn_once(message, number)
+        is_bare = not options.chat and self.tokenizer and self.tokenizer.has_chat_template
+        if is_bare and rows[0].stopped and not self.text(rows[0].tokens).strip():
+            message = "The model ended input %d at once. It is a chat model, so try --chat."
+            self._warn_once(message, number)
 
     def _beam(self, prompt: Prompt, beam: Hypothesis, options: Options) -> Beam:
         tokens = [*prompt.forced, *beam.tokens] if beam.tokens else []
-        return Beam(tokens, self._shown(tokens, options), beam.score)
+        return Beam(tokens, self._shown(prompt, tokens, options), beam.score)
 
-    def _shown(self, tokens: Sequence[int], options: Options) -> str:
+    def _shown(self, prompt: Prompt, tokens: Sequence[int], options: Options) -> str:
         """The text up to the end of its first stop string, past which a token may run on."""
-        text = self.text(tokens)
+        text = self.text(tokens, prompt.continues)[prompt.overlap :]
         ends = (text.index(stop) + len(stop) for stop in options.stop if stop in text)
         return text[: min(ends, default=None)]
 
-    def _warn_once(self, message: str) -> None:
+    def _warn_once(self, message: str, *details: object) -> None:
+        """Of the first input only. The others' results have their `finish_reason`."""
         if message not in self._said:
             self._said.add(message)
-            logger.warning("%s", message)
+            logger.warning(message, *details)
 
 
-def _text(tokenizer: Tokenizer | None, eos: int, tokens: Sequence[int]) -> str:
+def _text(
+    tokenizer: Tokenizer | None, eos: int, tokens: Sequence[int], continues: bool = False
+) -> str:
     """Empty without a tokenizer."""
     if tokenizer is None:
         return ""
     # A character whose last bytes never came decodes to U+FFFD.
-    return tokenizer.decode([token for token in tokens if token != eos]).rstrip("\ufffd")
+    return tokenizer.decode([token for token in tokens if token != eos], continues).rstrip("\ufffd")
 
 
 def _blocks(row: Row) -> Iterator[Block]:

@@ -2,12 +2,15 @@
 
 import contextlib
 import functools
+import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+from speculative.errors import logger
 
 
 @functools.cache
@@ -30,7 +33,7 @@ def bar(
 ) -> Iterator[Callable[..., None]]:
     """Shows a bar, and gives the function that advances it. Without a total it only pulses."""
     display = _display()
-    if not shown:
+    if not shown or not logger.isEnabledFor(logging.WARNING):
         yield lambda count=1: None
         return
     if not sys.stderr.isatty():
@@ -75,7 +78,8 @@ class Estimate:
         self._done += work
         self._timed += work * timed
         now = time.monotonic()
-        if not self._timed or now - self._said < self._QUIET_SECONDS:
+        is_due = self._timed and now - self._said >= self._QUIET_SECONDS
+        if not is_due or not logger.isEnabledFor(logging.WARNING):
             return
         self._said = now
         if self._total:

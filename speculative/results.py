@@ -35,6 +35,7 @@ class Result:
     beams: list[Beam] | None  # Best first; None without beam search.
     blocks: traces.Trace = dataclasses.field(repr=False)  # Empty with beam search.
     draft: str = "none"  # The drafter that was used, as `load` would name it.
+    seed: int | None = None  # When sampling: with this, the same call gives the same results.
     logprobs: list[float] | None = None  # On request: the target's, before any processor.
 
     def to_json(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from speculative.decoding.state import Request
 from speculative.engine.batching import to_inputs
 from speculative.engine.placement import Devices
 from speculative.models.t5 import T5X_CHECKPOINTS
-from speculative.profiling.planning import outline_job
+from speculative.profiling.planning import Workload
 from speculative.reproduction.setting import TASKS, published
 
 FILES = sorted(str(path.relative_to(settings.CONFIGS)) for path in settings.CONFIGS.rglob("*.gin"))
@@ -24,10 +24,12 @@ def arguments(*files):
     "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in OURS]
 )
 def test_every_config_s_loop_traces_from_shapes(hub, name):
-    load, options = settings.resolve(arguments(name))
+    calls = settings.read(arguments(name))
+    load = calls["load"]
     if name.startswith("pairs/") and "/" in load["target"]:
         hub(load["draft"])
-    engine, batch = outline_job(Devices(jax.devices(), 1e12, present=False), load, options)
+    work = Workload.of(load, calls["generate"])
+    engine, batch = work.outline(Devices(jax.devices(), 1e12, present=False))
     request = Request(
         to_inputs(batch, engine.target), np.ones(1, np.int32), 0, np.zeros(1, np.int32)
     )
@@ -35,7 +37,7 @@ def test_every_config_s_loop_traces_from_shapes(hub, name):
     def decode(decoder):
         return loop.run(decoder, decoder.start(request, 600))[1].tokens
 
-    tokens = jax.eval_shape(decode, engine.choose(batch, options).decoder)
+    tokens = jax.eval_shape(decode, engine.choose(batch, work.options).decoder)
     assert (tokens.shape[0], tokens.shape[-1]) == (1, 600)
 
 

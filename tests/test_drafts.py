@@ -160,5 +160,5 @@ def test_beams_get_a_draft_unasked_only_if_it_promises_a_clear_gain(
     costs = Costs(lambda tokens: 1 if tokens <= 8 else 99, lambda _: 2 / gain - 1, alpha=1)
     lone = Draft("lone", generator.drafter, Estimate(costs))
     decoders = Decoders(generator.target, [lone._replace(for_beams=lone)], is_default)
-    choice = decoders.choose(Options(num_beams=4, **options), Rules(), rows=1)
+    choice = decoders.choose(Options(num_beams=4, **options), Rules(), rows=1, in_use=1)
     assert choice.decoder.gamma == drafts and bool(choice.why_plain) != drafts

@@ -9,7 +9,8 @@ PACKAGE = Path(__file__).parents[1] / "speculative"
 # Each may import only those after it.
 LAYERS = [
     "cli", "reproduction", "evaluation", "profiling", "t5x", "exactness", "functional", "generator",
-    "loading", "pipeline", "engine", "drafters", "models", "text", "checkpoints", "kernels",
+    "loading", "pipeline", "target",
+    "engine", "drafters", "models", "text", "checkpoints", "kernels",
     "decoding", "hardware", "generation_config", "io", "results", "traces", "progress", "options",
     "theory", "errors",
 ]  # fmt: skip

@@ -11,13 +11,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bench.samples import is_entered
+from bench.samples import INPUT_TOKENS, is_entered
 from speculative import Error
-from speculative.engine.prompts import make_prompt
 from speculative.hardware import host
 from speculative.io import cache
-from speculative.models.opening import open_model
 from speculative.options import Options
+from speculative.target import Target
 
 _SCRIPTS = Path(__file__).parents[1]
 _FIRST_INPUT = "translate English to German: The house is wonderful."
@@ -43,8 +42,11 @@ class Contender(NamedTuple):
 
 def tokenize(target: str, texts: Sequence[str], chat: bool = False) -> list[list[int]]:
     """Every contender gets the same ids, so tokenizers are not part of the race."""
-    model, options = open_model(target), Options(chat=chat)
-    return [make_prompt(0, text, model.config, model.tokenizer, options).tokens for text in texts]
+    prompter, options = (
+        Target.open(target).prompter,
+        Options(chat=chat, max_input_tokens=INPUT_TOKENS),
+    )
+    return [prompter.prompt(0, text, options).tokens for text in texts]
 
 
 class Worker:

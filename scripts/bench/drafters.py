@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 from bench import samples
 from bench.report import Report, Tally, table
 from speculative.drafters.ngram_table import NgramTable
-from speculative.engine.prompts import to_tokens
 from speculative.loading import load_pipelines
-from speculative.models.opening import open_model
 from speculative.options import Options
 from speculative.pipeline import Pipeline
+from speculative.target import Target
 
 TEMPERATURES = (0, 1)
 _CONTROLS = {"repetition_penalty": 1.2, "no_repeat_ngram_size": 3}
@@ -56,11 +55,11 @@ def _count_table(arguments: argparse.Namespace, task: str, name: str, folder: st
         "translation": (arguments.wmt, "de", arguments.sentences),
         "summarization": (arguments.cnn, "highlights", arguments.articles),
     }[task]
-    model, output = open_model(arguments.target), Path(folder, f"{name}.npz")
-    config, tokenizer, order = model.config, model.tokenizer, _NGRAMS.index(name) + 1
+    target, output = Target.open(arguments.target), Path(folder, f"{name}.npz")
+    config, tokenizer, order = target.stored.config, target.tokenizer, _NGRAMS.index(name) + 1
     assert tokenizer is not None
     texts = samples.shuffled(path, field)[arguments.skip + used :]
-    ids, start = [to_tokens(text, config, tokenizer, field) for text in texts], config.special.start
+    ids, start = [target.prompter.tokens(text, field) for text in texts], config.special.start
     NgramTable.count(ids, order, config.vocab_size, tokenizer.fingerprint, [start]).save(output)
     return str(output)
 
@@ -73,7 +72,8 @@ def _load(arguments: argparse.Namespace, task: str, drafts: Iterable[str]) -> di
             else draft.replace("model", arguments.draft)
             for draft in drafts
         }
-        return dict(zip(names, load_pipelines(arguments.target, [*names.values()]), strict=True))
+        pipelines = load_pipelines(Target.open(arguments.target), [*names.values()])
+        return dict(zip(names, pipelines, strict=True))
 
 
 def _time(pipeline: Pipeline, text: str, options: Options, tally: Tally) -> None:
@@ -91,7 +91,11 @@ def _run_task(arguments: argparse.Namespace, task: str, texts: list[str]) -> dic
     pipelines, columns = _load(arguments, task, [row.draft for row in rows]), {}
     if "auto" in pipelines:
         print(f"auto is {pipelines['auto'].draft}.", file=sys.stderr)
-    usual: dict[str, Any] = {"max_new_tokens": samples.limit_of(task), "chat": task == samples.CHAT}
+    usual: dict[str, Any] = {
+        "max_new_tokens": samples.limit_of(task),
+        "chat": task == samples.CHAT,
+        "max_input_tokens": samples.INPUT_TOKENS,
+    }
     for temperature in arguments.temperatures:
         print(f"{task} at temperature {temperature}.", file=sys.stderr)
         entered = [row for row in rows if temperature in row.temperatures]

@@ -1,7 +1,6 @@
 """The same shuffled sentences, articles and chat prompts for every measurement."""
 
 import argparse
-import logging
 import random
 import shutil
 from pathlib import Path
@@ -17,6 +16,7 @@ TASKS = {
     "summarization": ("article", "summarize: "),
 }
 CHAT = "chat"
+INPUT_TOKENS = 512  # Articles are cut to this, as in T5's own evaluation.
 _PERTURBATION = 0.01  # Of each weight.
 
 
@@ -46,7 +46,6 @@ def shuffled(path: str, field: str) -> list[str]:
 
 def by_task(arguments: argparse.Namespace) -> dict[str, list[str]]:
     """The prefixed inputs of each task whose file was given."""
-    logging.getLogger("speculative").setLevel(logging.ERROR)  # Articles are cut on purpose.
     files = [(arguments.wmt, arguments.sentences), (arguments.cnn, arguments.articles)]
     tasks = {
         task: [prefix + text for text in shuffled(path, field)[arguments.skip :][:count]]

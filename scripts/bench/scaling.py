@@ -11,6 +11,7 @@ from typing import Any
 
 import speculative
 from bench.report import Report, table
+from bench.samples import INPUT_TOKENS
 
 _LONG_OUTPUTS, _SHORT_OUTPUTS = 3, 12  # Inputs timed.
 
@@ -25,9 +26,8 @@ def _ratio(
     """Seconds per token under the second length limit, over those under the first."""
     seconds, tokens = dict.fromkeys(limits, 0.0), dict.fromkeys(limits, 0)
     for text, limit in itertools.product(texts, limits):
-        (result,) = generator.generate(
-            [text], max_new_tokens=limit, min_new_tokens=limit * endless, **options
-        )
+        lengths = {"max_input_tokens": INPUT_TOKENS, "max_new_tokens": limit}
+        (result,) = generator.generate([text], min_new_tokens=limit * endless, **lengths | options)
         seconds[limit] += result.seconds
         tokens[limit] += len(result.tokens)
     first, second = (seconds[limit] / tokens[limit] for limit in limits)
@@ -51,16 +51,9 @@ def _run_file(target: str, texts: list[str]) -> tuple[float, float]:
     """The command's seconds per token, without start-up, and its peak memory."""
     with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as file, tempfile.TemporaryFile() as out:
         print(*map(json.dumps, texts), sep="\n", file=file, flush=True)
-        command = (
-            "-m",
-            "speculative",
-            "generate",
-            "--json",
-            "--target",
-            target,
-            "--input",
-            file.name,
-        )
+        command = ("-m", "speculative", "generate", "--json", "--target", target,
+                   "--input", file.name, f"--max_input_tokens={INPUT_TOKENS}",
+                   "--max_new_tokens=256")  # fmt: skip
         process = subprocess.Popen(
             [sys.executable, *command], stdout=out, stderr=subprocess.DEVNULL
         )

@@ -15,6 +15,10 @@ Json: TypeAlias = dict[str, Any]
 _MARKS_BYTES = 64 << 10
 
 
+class Gated(Error):
+    """The hub has the model, and wants a login for it."""
+
+
 class ModelFiles:
     def __init__(self, name: str, branch: str | None = None) -> None:
         self.name, self._branch = name, branch
@@ -26,17 +30,18 @@ class ModelFiles:
             raise Error(f"{name} is not a folder; give a model's folder or its Hugging Face name.")
 
     def find(self, *filenames: str, needed: bool = False) -> Path | None:
-        """The first of these that the model has. A cached copy is used without asking the hub.
+        """The first of these that the model has. The first call asks the hub for its commit.
 
-        While the hub cannot be reached, a file that is not cached counts as absent, as it does for
-        transformers, unless it is `needed`.
+        While the hub cannot be reached, the cache serves. A file that is not cached then counts as
+        absent, as it does for transformers, unless it is `needed`.
         """
-        if (path := self.find_local(*filenames)) or self.is_folder:
-            return path
+        if self.is_folder or (self.revision and self.find_local(*filenames)):
+            return self.find_local(*filenames)
         for filename in filenames:
-            is_unknown = self._cached(filename) is None and not self._absent_mark(filename).exists()
-            if (is_unknown or needed) and (path := self._download(filename)):
+            if (needed or self._may_exist(filename)) and (path := self._download(filename)):
                 return path
+        if path := self.find_local(*filenames):
+            return path
         if self._outage is not None and (needed or not self.revision):
             raise self._unavailable(self._outage) from self._outage
         return None
@@ -45,8 +50,9 @@ class ModelFiles:
         """The first of these that is on this machine."""
         if self.is_folder:
             return next((self._folder / f for f in filenames if (self._folder / f).is_file()), None)
-        cached = (path for path in map(self._cached, filenames) if isinstance(path, str))
-        return next(map(self._pin, cached), None)
+        paths = zip(filenames, map(self._cached, filenames), strict=True)
+        cached = (self._pin(path, filename) for filename, path in paths if isinstance(path, str))
+        return next(cached, None)
 
     def read_json(self, filename: str) -> Json | None:
         path = self.find(filename)
@@ -56,20 +62,31 @@ class ModelFiles:
     def _wanted(self) -> str | None:
         return self.revision or self._branch
 
+    def _may_exist(self, filename: str) -> bool:
+        if not self.revision:
+            return True
+        return self._cached(filename) is None and not self._absent_mark(filename).exists()
+
     def _download(self, filename: str) -> Path | None:
         import huggingface_hub as hub
 
         if self._outage is not None:
             return None
         try:
-            return self._pin(hub.hf_hub_download(self.name, filename, revision=self._wanted))
+            path = hub.hf_hub_download(self.name, filename, revision=self._wanted)
+            return self._pin(path, filename)
+        except hub.errors.GatedRepoError as error:
+            raise Gated(
+                f"The model {self.name} is gated; accept its licence on its Hugging Face page, and "
+                "run `hf auth login`."
+            ) from error
         except hub.errors.EntryNotFoundError as error:
             # A mirror's plain 404 arrives as the cause of a local miss.
             response = getattr(error.__cause__ or error, "response", None)
             if getattr(response, "status_code", None) != HTTPStatus.NOT_FOUND:
                 self._outage = error
                 if self.revision:
-                    logger.warning("Cannot reach the hub; using the cached files of %s.", self.name)
+                    logger.info("Cannot reach the hub; using the cached files of %s.", self.name)
             elif self.revision:
                 cache.store(self._absent_mark(filename), b"", _MARKS_BYTES)
             return None
@@ -90,15 +107,16 @@ class ModelFiles:
         except ValueError as error:
             raise self._unavailable(error) from error
 
-    def _pin(self, snapshot_file: str) -> Path:
+    def _pin(self, snapshot_file: str, filename: str) -> Path:
         path = Path(snapshot_file)
-        self.revision = path.parent.name
+        self.revision = path.parents[filename.count("/")].name
         return path
 
     def _unavailable(self, error: Exception) -> Error:
+        at = f" at the revision {self._branch}" if self._branch else ""
         return Error(
-            f"Cannot get the model {self.name} ({first_line(error)}); check its spelling and the "
-            "connection, or give a local folder."
+            f"Cannot get the model {self.name}{at} ({first_line(error)}); check its spelling and "
+            "the connection, or give a local folder."
         )
 
 

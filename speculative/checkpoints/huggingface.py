@@ -8,7 +8,7 @@ import xxhash
 from speculative.checkpoints import safetensors_file, torch_file
 from speculative.checkpoints.hub import ModelFiles, damaged, read_json
 from speculative.checkpoints.tensors import Tensor
-from speculative.errors import Error
+from speculative.errors import Error, require_extra
 
 # In order of preference. An index lists the shards of a large model.
 MODEL_FILES = (
@@ -29,7 +29,7 @@ class WeightFiles:
     def fetch(self) -> list[Path]:
         """Their paths, after downloading them if need be."""
         files = self._files
-        if (path := files.find(*self._filenames, needed=True)) is None:
+        if (path := self._find()) is None:
             raise Error(
                 f"{files.name} has no weights in {self._filenames[0]}; save it with "
                 "save_pretrained, or name another model."
@@ -51,6 +51,20 @@ class WeightFiles:
     def fingerprint(self) -> str:
         """The hub's commit, or a digest of the bytes of a folder's files."""
         return self._files.revision or " ".join(map(_digest, self.fetch()))
+
+    def stamp(self) -> str:
+        """Changes with an edit to the hub's cache too, which leaves the commit as it is."""
+        found = [path.stat() for path in self.fetch()] if self._files.revision else []
+        return " ".join(f"{status.st_size} {status.st_ctime_ns}" for status in found)
+
+    def _find(self) -> Path | None:
+        files = self._files
+        safe = [filename for filename in self._filenames if ".safetensors" in filename]
+        if path := files.find_local(*self._filenames) or files.find(*safe, needed=True):
+            return path
+        if not files.is_folder:  # Before gigabytes are downloaded.
+            require_extra("torch", f"{files.name} has no {safe[0]}, and a .bin file", "torch")
+        return files.find(*(name for name in self._filenames if name not in safe), needed=True)
 
 
 def _shards(path: Path) -> list[str]:

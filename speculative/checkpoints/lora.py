@@ -3,6 +3,8 @@
 import dataclasses
 import math
 import re
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -16,12 +18,16 @@ _UNDERSTOOD = frozenset({
     "exclude_modules", "fan_in_fan_out", "inference_mode", "init_lora_weights", "layers_pattern",
     "layers_to_transform", "lora_alpha", "lora_dropout", "megatron_core", "modules_to_save",
     "peft_type", "peft_version", "qalora_group_size", "r", "rank_pattern", "revision",
-    "runtime_config", "target_modules", "task_type", "use_rslora",
+    "runtime_config", "target_modules", "task_type", "trainable_token_indices", "use_rslora",
 })  # fmt: skip
 # The others, such as PiSSA, change the base model's weights too.
 _PLAIN_INITIALISATIONS = (True, False, None, "gaussian", "eva", "orthogonal")
 _DEFAULT_ALPHA = 8
 _WRAPPER = "base_model.model."
+# Where PEFT puts a whole tensor, which it may write several times. The first one counts.
+_SAVED_UNDER = (
+    "", "modules_to_save.", "base_layer.", "token_adapter.base_layer.", "original_module.",
+)  # fmt: skip
 
 
 def check_settings(settings: Json) -> None:
@@ -56,6 +62,27 @@ class _Merged:
         return merged
 
 
+@dataclasses.dataclass(frozen=True)
+class _WithRows:
+    """`base`, with some rows replaced."""
+
+    base: Tensor
+    tokens: list[int]
+    rows: Tensor
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.base.shape
+
+    def read(self, index: Index = ()) -> np.ndarray:
+        rows, columns = index or (slice(None), slice(None))
+        part, wanted = np.array(self.base.read(index), np.float32), range(self.shape[0])[rows]
+        for token, row in zip(self.tokens, self.rows.read(), strict=True):
+            if token in wanted:
+                part[wanted.index(token)] = row[columns]
+        return part
+
+
 class Adapter:
     """Its methods raise ValueError for tensors that do not fit the base model."""
 
@@ -63,13 +90,18 @@ class Adapter:
         self._settings, self._tensors = settings, NamedTensors(tensors)
         self._unused = set(tensors)
 
-    def apply(self, name: str, base: Tensor, inputs_first: bool) -> Tensor:
+    def apply(self, name: str, base: Tensor, inputs_first: bool, tied_to: Sequence[str]) -> Tensor:
         """The base model's tensor `name`, as the adapter changes it.
 
         `inputs_first` says that it is stored as [in, out], like an embedding or GPT-2's matrices.
+        It takes the trainable tokens of the embeddings that it is `tied_to`.
         """
         module, _, leaf = name.rpartition(".")
-        base = self._take(name) or self._take(f"{module}.base_layer.{leaf}") or base
+        saved = [self._take(f"{module}.{wrapper}{leaf}") for wrapper in _SAVED_UNDER]
+        base = next(filter(None, saved), base)
+        if not self._is_saved_whole(module):
+            for embedding in dict.fromkeys((name, *tied_to)):
+                base = self._with_trained_tokens(embedding.rpartition(".")[0], base)
         for a, b in (("lora_A.weight", "lora_B.weight"), ("lora_embedding_A", "lora_embedding_B")):
             path = self._tensors.full_name(f"{module}.{a}") if leaf == "weight" else None
             if path and (down := self._take(path)) and (up := self._take(f"{module}.{b}")):
@@ -84,6 +116,26 @@ class Adapter:
     def require_all_applied(self) -> None:
         if self._unused:
             raise ValueError(f"its adapter has {min(self._unused)}, which the model has no use for")
+
+    def _is_saved_whole(self, module: str) -> bool:
+        return module.endswith(tuple(self._settings.get("modules_to_save") or ()))
+
+    def _with_trained_tokens(self, module: str, base: Tensor) -> Tensor:
+        name = f"{module}.token_adapter.trainable_tokens_delta"
+        path = self._tensors.full_name(name)
+        if not (path and (rows := self._take(name))):
+            return base
+        tokens: Any = self._settings.get("trainable_token_indices")
+        if isinstance(tokens, dict):  # By module.
+            tokens = next(
+                (ids for key, ids in tokens.items() if f"{key}.token_adapter" in path), []
+            )
+        are_ids = isinstance(tokens, list) and all(
+            token in range(base.shape[0]) for token in tokens
+        )
+        if not are_ids or rows.shape != (len(tokens), base.shape[1]):
+            raise ValueError(f"its trainable_token_indices do not fit {module}")
+        return _WithRows(base, tokens, rows)
 
     def _take(self, name: str) -> Tensor | None:
         self._unused.discard(self._tensors.full_name(name) or "")

@@ -1,25 +1,17 @@
-"""Finds a T5X checkpoint's step, and the settings that it was trained with."""
+"""Tells a T5X checkpoint, and finds the settings that it was trained with."""
 
 import ast
 import re
 
+from speculative.checkpoints.steps import T5X_STEPS
 from speculative.io.storage import Folder
-
-_STEP = re.compile(r"checkpoint_(\d+)")  # A save in progress has a suffix.
 
 
 def holds_t5x(folder: Folder) -> bool:
     names = folder.names()
-    has_marks = bool({"checkpoint", "state"} & names) or any(map(_STEP.fullmatch, names))
+    has_marks = bool({"checkpoint", "state"} & names or T5X_STEPS.latest_first(names))
     has_config = bool({"config.json", "adapter_config.json"} & names)
-    return not has_config and (has_marks or (_is_step(folder) and bool(names)))
-
-
-def latest_step(folder: Folder) -> Folder:
-    if _is_step(folder):
-        return folder
-    steps = [match for match in map(_STEP.fullmatch, folder.names("checkpoint_")) if match]
-    return folder / max(steps, key=lambda match: int(match[1]))[0] if steps else folder
+    return not has_config and (has_marks or (T5X_STEPS.is_step(folder) and bool(names)))
 
 
 def gin_setting(step: Folder, *names: str) -> object:
@@ -27,7 +19,8 @@ def gin_setting(step: Folder, *names: str) -> object:
 
     None if there is no such file or binding. Anything but a literal is given as it is written.
     """
-    content = Folder(str(step).rpartition("/")[0]).read("config.gin") if _is_step(step) else None
+    parent = Folder(str(step).rpartition("/")[0])
+    content = parent.read("config.gin") if T5X_STEPS.is_step(step) else None
     text = (content or b"").decode(errors="replace")
 
     def bound_to(*names: str) -> str | None:
@@ -42,7 +35,3 @@ def gin_setting(step: Folder, *names: str) -> object:
         return ast.literal_eval(value)
     except (SyntaxError, ValueError):
         return value
-
-
-def _is_step(folder: Folder) -> bool:
-    return bool(_STEP.fullmatch(str(folder).rpartition("/")[2]))

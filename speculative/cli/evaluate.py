@@ -10,18 +10,19 @@ metrics.json and config.gin. Run it again to resume. For example:
 """
 
 import json
-import sys
 from typing import TYPE_CHECKING, Any
 
 from speculative import progress
 from speculative.cli import flags, hosts, settings
-from speculative.errors import Error, one_line
+from speculative.errors import Error, logger
+from speculative.evaluation import format_1
 from speculative.evaluation.job import Job
-from speculative.options import Options
+from speculative.options import Options, placement_of
 
 if TYPE_CHECKING:
     from speculative.evaluation.run_folder import Json, RunFolder
     from speculative.evaluation.tasks import Dataset
+    from speculative.target import Target
 
 FLAGS = (
     *flags.TARGET,
@@ -36,12 +37,13 @@ FLAGS = (
     flags.texts("references", "A file of references, row for row. Repeat the flag for several."),
     flags.text("reference_field", "The field or column that holds the reference output."),
     flags.texts("metric", "bleu, chrf, rouge or exact_match; repeatable. Default: the task's."),
+    flags.text("bleu_tokenizer", "sacreBLEU's name for it. Default: by the references' script."),
     flags.PREFIX,
-    flags.CHAT,
+    *flags.CHAT,
     *flags.SAMPLING,
     *flags.CONTROLS,
-    flags.whole("max_new_tokens", "Default: the task's."),
-    flags.whole("max_input_tokens", "Longer inputs are cut. Default: the task's."),
+    flags.whole("max_new_tokens", "Default: the task's, or as for generate."),
+    flags.whole("max_input_tokens", "Cut longer inputs. Default: the task's, or no cut."),
     flags.whole("batch_size", "Inputs decoded together. Default 1."),
     *flags.BEAMS,
     *flags.HARDWARE,
@@ -54,43 +56,56 @@ def run(arguments: flags.Arguments) -> None:
     flags.refuse_texts(arguments)
     calls = settings.read(arguments)
     job = Job(**calls["evaluate"])
-    options = settings.options_of(calls, batch_size=1, **job.lengths)
-    if options.num_return_sequences > 1:
+    if calls["generate"].setdefault("num_return_sequences", 1) != 1:
         raise Error("evaluate scores one output for each input; leave num_return_sequences out.")
     hosts.join(arguments)
 
-    from speculative.evaluation import evaluating, provenance
     from speculative.evaluation.run_folder import RunFolder
-    from speculative.kernels import default_dtype
-    from speculative.loading import open_target
-    from speculative.models.opening import pinned
-
-    load: dict[str, Any] = {name: pinned(value) for name, value in calls["load"].items()}
-    load = settings.LOAD_DEFAULTS | load
-    load["dtype"] = load["dtype"] or default_dtype()  # A run may resume on other hardware.
-    model, tokenizer = open_target(load["target"], load["vocabulary"])
-    dataset = job.read(options, model.config, tokenizer)
-    metrics = job.metrics(dataset)
-    identity = settings.identity({"load": load, "generate": vars(options)}) | job.identity
-    # In place of the data's path, so that a file may move but not change.
-    identity["examples' SHA-256"] = dataset.fingerprint
-    config = settings.to_gin({"load": load, "generate": vars(options), "evaluate": job.given})
 
     with RunFolder(job.output_dir, "predictions.jsonl") as folder:
-        models = provenance.of_model(load["target"], model, tokenizer)
-        records = folder.resume(identity, vars(Options()), models, evaluating.PREDICTION)
-        if [record["index"] for record in records] != list(range(len(records))):
-            raise Error(f"{folder.folder}/predictions.jsonl was edited; name another output_dir.")
-        measured = _complete(folder, records, load, dataset, options, config)
-        known = measured | {"models": folder.manifest["models"]}
-        summary = evaluating.summarise(dataset, metrics, records, options.batch_size or 1, known)
-        folder.write("metrics.json", json.dumps(summary, indent=1) + "\n")
-    print(json.dumps(summary, indent=1))
+        summary = json.dumps(_evaluate(folder, job, calls), indent=1)
+        folder.write("metrics.json", summary + "\n")
+    print(summary)
+
+
+def _evaluate(folder: "RunFolder", job: Job, calls: settings.Calls) -> "Json":
+    from speculative.evaluation import evaluating, provenance
+    from speculative.kernels import default_dtype
+    from speculative.models.opening import pinned
+
+    begun = folder.begun()
+    is_format_1 = begun.get("format") == 1
+    former = format_1.defaults_of(begun["settings"]) if is_format_1 else {}
+    load: dict[str, Any] = settings.LOAD_DEFAULTS | calls["load"]
+    load |= {name: pinned(load[name]) for name in ("target", "draft", "vocabulary")}
+    load["dtype"] = load["dtype"] or default_dtype()  # A run may resume on other hardware.
+    # A run keeps its commit when the hub gets a newer one.
+    first_used = begun.get("models", {}).get(load["target"], {})
+    load["revision"] = load["revision"] or first_used.get("revision")
+    target = settings.open_target(load)
+    load["revision"] = target.stored.revision
+    options = target.options(former | calls["generate"], batch_size=1, seed=0, **job.lengths)
+    dataset = job.read(target.prompter, options, keeps_system_message=not is_format_1)
+    metrics = job.metrics(dataset)
+
+    identity = settings.identity({"load": load, "generate": options.keywords}) | job.identity
+    del identity["revision"]  # It is among the models' fingerprints.
+    # In place of the data's path, so that a file may move but not change.
+    identity["examples' SHA-256"] = dataset.fingerprint
+    config = settings.to_gin({"load": load, "generate": options.keywords, "evaluate": job.given})
+    models = provenance.of_model(load["target"], *target)
+    records = folder.resume(identity, Options().keywords, models, evaluating.PREDICTION)
+    if [record["index"] for record in records] != list(range(len(records))):
+        raise Error(f"{folder.folder}/predictions.jsonl was edited; name another output_dir.")
+    measured = _complete(folder, records, target, load, dataset, options, config)
+    known = measured | {"models": folder.manifest["models"]}
+    return evaluating.summarise(dataset, metrics, records, options.batch_size or 1, known)
 
 
 def _complete(
     folder: "RunFolder",
     records: list["Json"],
+    target: "Target",
     load: dict[str, Any],
     dataset: "Dataset",
     options: Options,
@@ -100,23 +115,22 @@ def _complete(
     from speculative.evaluation import auto_draft, evaluating, provenance
     from speculative.loading import load_pipeline
 
-    draft, target = load["draft"], load["target"]
+    draft, name = load["draft"], load["target"]
     if draft == "auto":
-        draft = auto_draft.chosen_in(folder.manifest, target)
+        draft = auto_draft.chosen_in(folder.manifest, name)
     if isinstance(draft, str) and draft != "auto":
-        folder.require_models(provenance.of_draft(draft, target))
+        folder.require_models(provenance.of_draft(draft, name))
     left = len(dataset.examples) - len(records)
     if not left and (earlier := folder.read_json("metrics.json", evaluating.MEASURED)):
         kept = (*evaluating.MEASURED, "alpha_interval", "draft")
-        return {name: earlier.get(name) for name in kept}
+        return {figure: earlier.get(figure) for figure in kept}
 
-    pipeline = load_pipeline(**load | {"draft": draft})
-    pipeline.warn_of_ignored(options)
+    pipeline = load_pipeline(target, draft, **placement_of(load))
     if draft == "auto":  # One draft for the whole run, so that α and the timings describe it.
         pipeline = evaluating.with_one_draft(pipeline, dataset, options)
-        folder.require_models(provenance.of_draft(pipeline.draft, target))
+        folder.require_models(provenance.of_draft(pipeline.draft, name))
     folder.note(draft=pipeline.draft)
-    print(f"Draft: {one_line(pipeline.draft)}.", file=sys.stderr)
+    logger.info("Draft: %s.", pipeline.draft)
     with progress.bar("Decoding", left) as advance:
         for batch in evaluating.predict(pipeline, dataset, options, len(records)):
             if not records:

@@ -49,7 +49,8 @@ def without(group: Sequence[Flag], *names: str) -> tuple[Flag, ...]:
 
 TARGET = (
     text("target", "A Hugging Face name or folder, a T5X checkpoint, or a name like t5_11B."),
-    text("vocabulary", "A spiece.model or tokenizer.json, in place of the target's own."),
+    text("vocabulary", "A spiece.model, a tokenizer.json or a model, for another tokenizer."),
+    text("revision", "The target's branch, tag or commit on the hub. Default: its latest."),
 )
 DRAFT = (
     text(
@@ -74,6 +75,9 @@ SAMPLING = (
     text("verifier", "coupled (default), token, block or rejection."),
     number("lenience", "Below 1, accepts more drafts and changes the output. Default 1."),
 )
+GENERATION_CONFIG = text(
+    "generation_config", "The generation_config.json to follow: model (default), a file or none."
+)
 CONTROLS = (
     whole("min_new_tokens", "The output may not end sooner. Default 0."),
     number("repetition_penalty", "Above 1, lowers the tokens that were seen. Default 1."),
@@ -81,11 +85,11 @@ CONTROLS = (
     texts("bad_words", "Text that may not appear. Repeat the flag for several."),
     texts("stop", "Text that ends the output. Repeat the flag for several."),
     text("output_prefix", "Text that the output must start with."),
-    text("generation_config", "Take defaults from a generation_config.json: model, or a file."),
+    GENERATION_CONFIG,
 )
 SIZES = (
-    whole("max_new_tokens", "Default 256."),
-    whole("max_input_tokens", "Longer inputs are cut. Default 512."),
+    whole("max_new_tokens", "Default: room for a whole answer; 256 for a bare continuation."),
+    whole("max_input_tokens", "Cut longer inputs. Default: an input is read whole."),
     whole("batch_size", "Inputs decoded together. Default: chosen for the device."),
 )
 BEAMS = (
@@ -102,7 +106,11 @@ INPUT = (
     whole("limit", "Use only the first N inputs."),
 )
 PREFIX = text("prefix", "Text put before each input.")
-CHAT = switch("chat", "An input is a user's message, or a list of messages, for a chat model.")
+CHAT = (
+    switch("chat", "An input is a user's message, or a list of messages, for a chat model."),
+    text("chat_template_kwargs", 'JSON for the template, such as {"enable_thinking": false}.'),
+)
+QUIET = switch("quiet", "Print only results and errors.")
 OUTPUT_DIR = text("output_dir", "The folder to write to, local or gs://.")
 TFDS_DATA_DIR = text("tfds_data_dir", "Where TensorFlow Datasets keeps its data, local or gs://.")
 GIN = (

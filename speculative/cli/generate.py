@@ -19,8 +19,8 @@ from speculative import progress
 from speculative.cli import display, flags, hosts, settings, windows
 from speculative.cli.inputs import open_inputs
 from speculative.cli.summary import Summary
-from speculative.errors import Error, one_line, printable
-from speculative.options import Options
+from speculative.errors import Error, logger, one_line, printable
+from speculative.options import Options, placement_of
 from speculative.results import Result
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ FLAGS = (
     *flags.INPUT,
     flags.switch("keep_blank_lines", "A blank input line gives a blank output line."),
     flags.PREFIX,
-    flags.CHAT,
+    *flags.CHAT,
     flags.switch("json", "Print JSON Lines."),
     flags.switch("logprobs", "Print JSON Lines, with the log-probability of each token."),
     flags.switch("compare", "Also decode plainly, and compare the output and the time."),
@@ -60,13 +60,17 @@ _Pair = tuple[Result, Result | None]
 
 
 def run(arguments: flags.Arguments) -> None:
-    load, options = settings.resolve(arguments)
+    calls = settings.read(arguments)
+    load, given = calls["load"], calls["generate"]
     compare, trace = arguments.flags.get("compare", False), arguments.flags.get("trace", False)
-    as_json = arguments.flags.get("json") or options.logprobs
-    if trace and options.num_beams > 1:
+    if trace and given.setdefault("num_beams", 1) > 1:
         raise Error("trace shows one sequence, not beams; leave it or num_beams out.")
-    source = open_inputs(arguments, options.chat)
+    source = open_inputs(arguments, given.get("chat", False))
     alone = hosts.join(arguments)
+    target = settings.open_target(load)
+    options = target.options(given)
+    source.refuse_long_inputs(target.prompter, options)
+    as_json = arguments.flags.get("json") or options.logprobs
     live = alone and sys.stdout.isatty() and not (as_json or trace)
     # A person is waiting for each text, unless a file or a batch size asks for throughput.
     if source.typed or (live and arguments.texts and options.batch_size is None):
@@ -74,8 +78,8 @@ def run(arguments: flags.Arguments) -> None:
 
     from speculative.loading import load_pipeline
 
-    pipeline, summary, indices = load_pipeline(**load), Summary(), itertools.count()
-    pipeline.warn_of_ignored(options)
+    pipeline = load_pipeline(target, load.get("draft", "auto"), **placement_of(load))
+    summary, indices, prompter = Summary(), itertools.count(), pipeline.prompter
     has_text = pipeline.tokenizer is not None
     streams = live and has_text and options.batch_size == options.num_return_sequences == 1
 
@@ -83,7 +87,7 @@ def run(arguments: flags.Arguments) -> None:
         for line, contents in source.rows(pipeline.tokenizer):
             label = "" if arguments.texts else f"Line {line}"
             prompt = (
-                pipeline.prompt(next(indices), contents[0], options, label) if contents else None
+                prompter.prompt(next(indices), contents[0], options, label) if contents else None
             )
             yield _Entry(line, prompt)
 
@@ -102,7 +106,7 @@ def run(arguments: flags.Arguments) -> None:
             elif not streams:
                 print(one_line(result.text) if has_text else json.dumps(result.tokens), flush=True)
 
-    if trace:
+    if trace and not arguments.flags.get("quiet"):
         Console(stderr=True).print(display.LEGEND)
     # Hosts must all cut the same windows, whenever their inputs arrive.
     cut = windows.as_they_arrive if source.total is None and alone else windows.growing
@@ -114,7 +118,8 @@ def run(arguments: flags.Arguments) -> None:
                 with progress.paused():
                     show(entry, pairs)
                 advance()
-    print(*summary.lines(options, pipeline.engine.programs.seconds), sep="\n", file=sys.stderr)
+    for line in summary.lines(options, pipeline.engine.programs.seconds):
+        logger.info("%s", line)
 
 
 def _decode(

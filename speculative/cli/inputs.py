@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from speculative.cli.flags import Arguments
 from speculative.errors import Error
-from speculative.io.inputs import Column, Reading, Row, is_pipe, read_rows
-from speculative.options import require_whole
+from speculative.io.inputs import Column, Content, Reading, Row, is_pipe, read_rows
+from speculative.options import Options, require_whole
 
 if TYPE_CHECKING:
+    from speculative.engine.prompts import Prompter
     from speculative.text import Tokenizer
 
 
@@ -20,6 +21,17 @@ class Source(NamedTuple):
     rows: Callable[["Tokenizer | None"], Iterator[Row]]
     total: int | None  # Unknown for a pipe.
     typed: bool  # Whether a person is typing them, and expects an answer to each.
+    largest: int = 0  # Of the inputs' `_size`. Unknown for a pipe.
+
+    def refuse_long_inputs(self, prompter: "Prompter", options: Options) -> None:
+        """Before the weights load. Most inputs are too small to need the tokenizer for that."""
+        safe = prompter.most_tokens(options) // 2  # A chat template adds some.
+        if options.max_input_tokens or self.largest <= safe:
+            return
+        for line, contents in self.rows(prompter.tokenizer):
+            if contents and _size(given := contents[0]) > safe:
+                label = f"Line {line}"
+                prompter.fitted(prompter.read(0, given, options, label), given, options, label)
 
 
 def open_inputs(arguments: Arguments, chat: bool = False, beside: Sequence[Column] = ()) -> Source:
@@ -52,8 +64,17 @@ def open_inputs(arguments: Arguments, chat: bool = False, beside: Sequence[Colum
         keeps_spaces = tokenizer is not None and tokenizer.keeps_spaces
         return read(dataclasses.replace(usual, keep_spaces=keeps_spaces, warns=has_pipe))
 
-    total = None if has_pipe else sum(1 for _ in read(usual))
-    return Source(rows, total, typed=path == "-" and sys.stdin.isatty())
+    if has_pipe:
+        return Source(rows, None, typed=path == "-" and sys.stdin.isatty())
+    total = largest = 0
+    for row in read(usual):
+        total, largest = total + 1, max(largest, *map(_size, row.contents[:1]), 0)
+    return Source(rows, total, False, largest)
+
+
+def _size(content: Content) -> int:
+    """At least its number of tokens."""
+    return len(str(content).encode(errors="replace"))
 
 
 def input_path(arguments: Arguments) -> str | None:

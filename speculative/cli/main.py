@@ -34,11 +34,11 @@ def _terminate(*_: object) -> None:
     raise _Terminated
 
 
-class _Warnings(logging.Handler):
+class _Messages(logging.Handler):
     """Looks standard error up each time, because a progress bar may have wrapped it."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        _say("warning:", record.getMessage())
+        _say("warning: " * (record.levelno >= logging.WARNING), record.getMessage())
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -49,8 +49,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:  # A program that calls this keeps its own handler.
         signal.signal(signal.SIGTERM, _terminate)
     status = _run(argv)
-    if status and "jax" in sys.modules and argv is None:
+    if status and argv is None:
         # An orderly exit would wait for a running loop, or for hosts that are waiting for this one.
+        # It would also fail again on output that could not be written.
         with contextlib.suppress(OSError):
             sys.stdout.flush()
         os._exit(status)
@@ -58,10 +59,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(argv: Sequence[str] | None) -> int:
-    handler = _Warnings()
+    handler, level = _Messages(), logger.level
+    logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     logger.propagate = False
-    # The hub client's retries and hints would bury our one line.
+    # These libraries' retries and hints would bury our one line.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     try:
         _dispatch(list(sys.argv[1:] if argv is None else argv))
@@ -78,24 +81,27 @@ def _run(argv: Sequence[str] | None) -> int:
         if "RESOURCE_EXHAUSTED" not in str(error):  # As XLA reports it.
             raise
         return _fail(_OUT_OF_MEMORY)
-    except OSError as error:
+    except BrokenPipeError:
         # Python flushes standard output again at exit, which would fail the same way.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141 if isinstance(error, BrokenPipeError) else _fail(f"{first_line(error)}.")
+        return 141
+    except OSError as error:
+        return _fail(f"{first_line(error)}.")
     finally:
         logger.removeHandler(handler)
+        logger.setLevel(level)
         logger.propagate = True
     return 0
 
 
 def _fail(message: str, status: int = 1) -> int:
-    _say("error:", message)
+    _say("error: ", message)
     return status
 
 
 def _say(label: str, message: str) -> None:
     words = shortened(message, _LONGEST_MESSAGE).split()
-    print(label, *map(printable, words), file=sys.stderr)
+    print(label + " ".join(map(printable, words)), file=sys.stderr)
 
 
 def _dispatch(argv: list[str]) -> None:
@@ -112,5 +118,8 @@ def _dispatch(argv: list[str]) -> None:
         from speculative.cli import flags
 
         command = importlib.import_module(f"speculative.cli.{name}")
-        if arguments := flags.parse(argv[1:], command.FLAGS, usage=command.__doc__ or ""):
+        if arguments := flags.parse(argv[1:], (*command.FLAGS, flags.QUIET), command.__doc__ or ""):
+            if arguments.flags.get("quiet"):
+                logger.setLevel(logging.ERROR)
+                os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
             command.run(arguments)

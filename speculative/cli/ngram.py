@@ -7,13 +7,12 @@ For example:
   speculative generate --target google-t5/t5-large --draft de.npz "..."
 """
 
-import sys
 from collections.abc import Iterator
 
 from speculative import progress
 from speculative.cli import flags, settings
 from speculative.cli.inputs import open_inputs
-from speculative.errors import Error
+from speculative.errors import Error, logger
 from speculative.options import require
 
 FLAGS = (
@@ -26,17 +25,15 @@ FLAGS = (
 
 
 def run(arguments: flags.Arguments) -> None:
-    load, _ = settings.resolve(arguments)
+    load = settings.read(arguments)["load"]
     order = arguments.flags.get("order", 2)
     require("order", order, order in (1, 2), "1 (unigram) or 2 (bigram)")
     output = flags.output_path(arguments, default=None)
     source = open_inputs(arguments)
 
     from speculative.drafters.ngram_table import NgramTable
-    from speculative.engine.prompts import to_tokens
-    from speculative.loading import open_target
 
-    model, tokenizer = open_target(load["target"], load.get("vocabulary"))
+    model, tokenizer = target = settings.open_target(load)
     if tokenizer is None:
         raise Error(f"{model.name} has no tokenizer; name one with vocabulary.")
     config = model.config
@@ -44,11 +41,11 @@ def run(arguments: flags.Arguments) -> None:
 
         def texts() -> Iterator[list[int]]:
             for line, (content,) in source.rows(tokenizer):
-                yield to_tokens(content, config, tokenizer, f"Line {line}")
+                yield target.prompter.tokens(content, f"Line {line}")
                 advance()
 
         start = (config.special.start,) if config.has_encoder else ()
         table = NgramTable.count(texts(), order, config.vocab_size, tokenizer.fingerprint, start)
     table.save(output)
     counted = f"{table.unigrams.sum()} tokens and {len(table.pairs)} different pairs"
-    print(f"Counted {counted} into {output}.", file=sys.stderr)
+    logger.info("Counted %s into %s.", counted, output)

@@ -22,7 +22,10 @@ FLAGS = (
     flags.switch("json", "Print the report as JSON."),
     flags.number("alpha", "The acceptance rate to predict a speed-up for. Default 0.75."),
     *flags.SAMPLING,
-    *flags.SIZES,
+    flags.whole("max_new_tokens", "The length of each output. Default 256."),
+    flags.whole("max_input_tokens", "The length of each input. Default 512."),
+    flags.whole("batch_size", "Inputs decoded together. Default 1."),
+    flags.GENERATION_CONFIG,
     *flags.BEAMS,
     *flags.without(flags.HARDWARE, "kernels"),
     *flags.GIN,
@@ -31,16 +34,16 @@ FLAGS = (
 
 def run(arguments: flags.Arguments) -> None:
     flags.refuse_texts(arguments)
-    load, options = settings.resolve(arguments)
+    calls = settings.read(arguments)
     tpu = tpus.find(arguments.flags.get("tpu"))
     alpha = arguments.flags.get("alpha")
     require("alpha", alpha, alpha is None or 0 <= alpha <= 1, "0 to 1")
     require_extra("tpu", "plan", "libtpu")
     tpus.compile_only()
 
-    from speculative.profiling.planning import plan
+    from speculative.profiling.planning import Workload, plan
 
-    report = plan(tpu, load, options, alpha)
+    report = plan(tpu, Workload.of(calls["load"], calls["generate"]), alpha)
     print(json.dumps(report) if arguments.flags.get("json") else _describe(report), flush=True)
     if not report["fits"]:
         smallest = report["smallest_slice"]
@@ -63,6 +66,7 @@ def _describe(report: dict[str, Any]) -> str:
         f"{report['tpu']}, {report['chips']} chip(s): {verdict}",
         f"Mesh: data {mesh['data']} × model {mesh['model']}, {report['dtype']}, "
         f"batch {report['batch_size']}",
+        f"Lengths: {report['max_input_tokens']} tokens in, {report['max_new_tokens']} out",
         f"Draft: {one_line(report['draft'])}, γ {report['gamma']}{tree}",
         f"Memory on a chip: {used} of {has}, {source} (weights {weights})",
         f"Estimate from {speed['basis']}: {speed['plain_tokens_per_second']:.0f} tokens a second "

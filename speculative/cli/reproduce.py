@@ -9,11 +9,10 @@ Run it again to resume. Table 1 and Figures 2 to 4 need no model. For example:
 
 import dataclasses
 import json
-import sys
 from typing import TYPE_CHECKING, Any
 
 from speculative.cli import flags, hosts
-from speculative.errors import Error, require_extra
+from speculative.errors import Error, logger, require_extra
 from speculative.options import check_placement, require, require_choice, require_whole, suggestion
 from speculative.reproduction.items import ITEMS, Need
 from speculative.reproduction.setting import DIALOG, DRAFTS, SCALES
@@ -74,7 +73,7 @@ def run(arguments: flags.Arguments) -> None:
         for name in names:
             report.make(name, study, folder)
             folder.write("report.html", report.page(folder.folder))
-            print(f"Made {name}.", file=sys.stderr)
+            logger.info("Made %s.", name)
     print(f"{folder.folder}/report.html")
 
 
@@ -99,8 +98,13 @@ def _open_study(given: dict[str, Any], folder: "RunFolder", needs: list[Need]) -
     unset = dict.fromkeys(flag.name for flag in flags.HARDWARE)
     vocabulary = pinned(given.get("vocabulary"))
     seqio_tasks.use_data_folder(given.get("tfds_data_dir"))
+    begun = folder.begun().get("models", {}).get(scale.target, {})
+    revision = given.get("revision") or begun.get("revision")
     files = {task: given.get(flag) for task, flag in _FILES.items()}
-    materials, tasks = Materials(scale, files, vocabulary, placement), {n.task for n in needs}
+    materials, tasks = (
+        Materials(scale, files, vocabulary, revision, placement),
+        {n.task for n in needs},
+    )
     identity = models | unset | placement | {"vocabulary": vocabulary}
     records = folder.resume(identity, {}, materials.fingerprints(sorted(tasks)), ledger.RECORD)
     data = {task: materials.data(task).fingerprint for task in sorted(tasks)}

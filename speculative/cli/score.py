@@ -18,9 +18,10 @@ from speculative.cli import flags, hosts, settings, windows
 from speculative.cli.inputs import Source, input_path, open_inputs
 from speculative.errors import Error
 from speculative.io.inputs import Column, Row
+from speculative.options import Options, placement_of
 
 if TYPE_CHECKING:
-    from speculative.engine.batching import Prompt
+    from speculative.engine.scoring import Pair
 
 FLAGS = (
     *flags.TARGET,
@@ -28,7 +29,7 @@ FLAGS = (
     flags.text("outputs", "A file of outputs, row for row. Default: a field of the input's file."),
     flags.text("output_field", "The field that holds the output. Default: output, beside input."),
     flags.PREFIX,
-    flags.CHAT,
+    *flags.CHAT,
     *flags.without(flags.SIZES, "max_new_tokens"),
     flags.switch("json", "Print JSON Lines, as is the default."),
     *flags.HARDWARE,
@@ -36,21 +37,26 @@ FLAGS = (
     *flags.GIN,
 )
 _FIRST_WINDOW = 64
+_OPTIONS = ("chat", "chat_template_kwargs", "max_input_tokens", "batch_size")  # No others apply.
 
 
 def run(arguments: flags.Arguments) -> None:
-    load, options = settings.resolve(arguments)
+    calls = settings.read(arguments)
+    load, given = calls["load"], calls["generate"]
+    options = Options(**{name: given[name] for name in _OPTIONS if name in given})
     source = _open_pairs(arguments, options.chat)
     alone = hosts.join(arguments)
+    target = settings.open_target(load)
+    source.refuse_long_inputs(target.prompter, options)
 
     from speculative.loading import load_pipeline
 
-    pipeline = load_pipeline(**load | {"draft": "none"})
+    pipeline = load_pipeline(target, "none", **placement_of(load))
 
-    def pairs() -> Iterator[tuple[int, tuple["Prompt", object, str]]]:
-        for index, (line, (given, output)) in enumerate(source.rows(pipeline.tokenizer)):
-            prompt = pipeline.prompt(index, given, options, f"Line {line}")
-            yield line, (prompt, output, f"The output of line {line}")
+    def pairs() -> Iterator[tuple[int, "Pair"]]:
+        for line, (text, output) in source.rows(pipeline.tokenizer):
+            labels = f"Line {line}", f"The output of line {line}"
+            yield line, pipeline.prompter.scored(text, output, options, labels)
 
     cut = windows.as_they_arrive if source.total is None and alone else windows.growing
     with progress.bar("Scoring", source.total) as advance:

@@ -2,22 +2,24 @@
 
 import ast
 import contextlib
-import dataclasses
 import io
+import json
 import logging
 import os
 import re
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gin
 
-from speculative import generation_config
 from speculative.cli.flags import Arguments
 from speculative.errors import Error, first_line
 from speculative.io.storage import is_remote, read_file
-from speculative.options import Options, suggestion
+from speculative.options import Options, check_placement, placement_of, suggestion
+
+if TYPE_CHECKING:
+    from speculative.target import Target
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has the configs inside the package, and a checkout beside it.
@@ -25,14 +27,14 @@ CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 
 LOAD_DEFAULTS = {
     "target": None, "draft": "auto", "kernels": "auto", "dtype": None, "vocabulary": None,
-    "model_parallel": None,
+    "revision": None, "model_parallel": None,
 }  # fmt: skip
 _KEYWORDS = {
     "load": tuple(LOAD_DEFAULTS),
-    "generate": tuple(field.name for field in dataclasses.fields(Options)),
+    "generate": tuple(Options.names()),
     "evaluate": (
         "task", "split", "module_import", "input", "field", "reference_field", "prefix", "limit",
-        "output_dir", "references", "metric", "quoting", "tfds_data_dir",
+        "output_dir", "references", "metric", "quoting", "tfds_data_dir", "bleu_tokenizer",
     ),
 }  # fmt: skip
 for _name in _KEYWORDS:
@@ -54,6 +56,8 @@ def read(arguments: Arguments) -> Calls:
         flags["gamma"] = int(flags["gamma"])
     if early := flags.get("early_stopping"):
         flags["early_stopping"] = _WORDS.get(early.lower(), early)
+    with contextlib.suppress(KeyError, ValueError, RecursionError):  # Options names a bad one.
+        flags["chat_template_kwargs"] = json.loads(flags["chat_template_kwargs"])
     bound = _read_gin(flags.get("gin_file", []), flags.get("gin_bindings", []))
     calls = {
         call: bound[call] | {name: flags[name] for name in names if name in flags}
@@ -61,29 +65,17 @@ def read(arguments: Arguments) -> Calls:
     }
     if flags.get("lenience", 1) != 1 and "verifier" not in flags:
         calls["generate"].pop("verifier", None)  # The flag selects `token`, and flags win.
-    if calls["generate"].get("generation_config") is None:  # Its file may complete the others.
-        Options(**calls["generate"])
+    Options.check_given(calls["generate"])
+    check_placement(**placement_of(calls["load"]))
     if "target" not in calls["load"]:
         raise Error("No target was named; add --target google-t5/t5-small, or a gin_file.")
     return calls
 
 
-def resolve(arguments: Arguments) -> tuple[dict[str, Any], Options]:
-    """The keywords of `load`, and the checked options of `generate`."""
-    calls = read(arguments)
-    return calls["load"], options_of(calls)
+def open_target(load: dict[str, Any]) -> "Target":
+    from speculative.target import Target
 
-
-def options_of(calls: Calls, **defaults: Any) -> Options:
-    """What was given wins over a generation config, and that over `defaults`."""
-
-    def of_the_model() -> generation_config.ModelDefaults:
-        from speculative.loading import open_target
-
-        model, _ = open_target(calls["load"]["target"], calls["load"].get("vocabulary"))
-        return generation_config.ModelDefaults(model.generation_config, model.has_encoder)
-
-    return Options(**defaults | generation_config.follow(calls["generate"], of_the_model))
+    return Target.open(load["target"], load.get("vocabulary"), load.get("revision"))
 
 
 def identity(calls: Calls) -> dict[str, Any]:
@@ -100,6 +92,8 @@ def to_gin(calls: Calls) -> str:
 
 
 def _is_literal(value: object) -> bool:
+    if isinstance(value, dict):
+        return _is_literal([*value, *value.values()])
     if isinstance(value, list | tuple):
         return all(map(_is_literal, value))
     return isinstance(value, str | int | float | None)

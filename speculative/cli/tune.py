@@ -9,14 +9,25 @@ file. It uses the first 16 inputs at batch size 1 unless told otherwise. For exa
 """
 
 import dataclasses
-import sys
+import itertools
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from speculative.cli import flags, settings
 from speculative.cli.inputs import open_inputs
-from speculative.errors import Error, one_line
-from speculative.options import MAX_GAMMA, Options, require, require_choice, require_whole
+from speculative.errors import Error, logger
+from speculative.io.storage import write_file
+from speculative.options import (
+    MAX_GAMMA,
+    Options,
+    placement_of,
+    require,
+    require_choice,
+    require_whole,
+)
+
+if TYPE_CHECKING:
+    from speculative.target import Target
 
 FLAGS = (
     *flags.TARGET,
@@ -35,9 +46,11 @@ FLAGS = (
     *flags.HARDWARE,
     *flags.INPUT,
     flags.PREFIX,
-    flags.CHAT,
+    *flags.CHAT,
     *flags.GIN,
 )
+Keywords = dict[str, Any]
+
 _SWEPT = ("gamma", "temperature", "verifier")
 _ENDINGS = {"table": (".csv", ".json"), "chart": (".png", ".pdf", ".svg")}
 
@@ -45,9 +58,11 @@ _ENDINGS = {"table": (".csv", ".json"), "chart": (".png", ".pdf", ".svg")}
 def run(arguments: flags.Arguments) -> None:
     given = arguments.flags
     fixed = {name: value for name, value in given.items() if name not in _SWEPT}
-    load, options = settings.resolve(dataclasses.replace(arguments, flags=fixed))
-    require("num_beams", options.num_beams, options.num_beams == 1, "1 for tune")
-    sweeps = _sweeps(given, dataclasses.replace(options, batch_size=options.batch_size or 1))
+    calls = settings.read(dataclasses.replace(arguments, flags=fixed))
+    load, keywords = calls["load"], {"batch_size": 1} | calls["generate"]
+    beams = keywords.get("num_beams", 1)
+    require("num_beams", beams, beams == 1, "1 for tune")
+    sweeps = _sweeps(given, keywords)
     repeats = given.get("repeats", 3)
     require_whole("repeats", repeats, 1)
     output = flags.output_path(arguments, default="tuned.gin")
@@ -56,53 +71,65 @@ def run(arguments: flags.Arguments) -> None:
     drafts = list(dict.fromkeys(drafts)) if isinstance(drafts, list) else [drafts]
     if not all(isinstance(draft, str) and draft != "none" for draft in drafts):
         raise Error("tune needs drafts by name; give a model, self, copy or an n-gram file.")
-    source = open_inputs(dataclasses.replace(arguments, flags={"limit": 16} | given), options.chat)
+    chat = bool(keywords.get("chat"))
+    source = open_inputs(dataclasses.replace(arguments, flags={"limit": 16} | given), chat)
 
     from speculative import loading
     from speculative.profiling import tuning_report
     from speculative.profiling.tuning import tune
 
-    _, tokenizer = loading.open_target(load["target"], load.get("vocabulary"))
-    inputs = [row.contents[0] for row in source.rows(tokenizer)]
+    target = settings.open_target(load)
+    resolved = [_options(target, sweep) for sweep in sweeps]
+    source.refuse_long_inputs(target.prompter, resolved[0][0])
+    inputs = [row.contents[0] for row in source.rows(target.tokenizer)]
     if not inputs:
         raise Error("There is no text to tune on; give input a file with at least one line.")
     tunings = []
-    for pipeline in loading.load_candidates(drafts=drafts, **load):
-        for sweep in sweeps:
+    for pipeline in loading.load_candidates(target, drafts, **placement_of(load)):
+        for sweep in resolved:
             tunings.append(tune(pipeline, inputs, sweep, repeats))
             print(*tuning_report.lines(tunings[-1]), "", sep="\n", flush=True)
             # Written each time, so that an interruption keeps what was measured.
-            winner = tuning_report.ranked(tunings, sweeps[0][0].temperature)[0]
+            winner = tuning_report.ranked(tunings, resolved[0][0].temperature)[0]
             draft, best = winner.draft, winner.best.options
             if winner.best.speedup.value <= 1:
                 draft, best = "none", dataclasses.replace(best, gamma=0)
-            output.write_text(_gin(load | {"draft": draft}, best), "utf-8")
+            write_file(output, _gin(load | {"draft": draft}, sweeps[0][0], best))
             if table:
                 tuning_report.write_table(tunings, table)
             if chart:
                 tuning_report.write_chart(tunings, chart)
     print(*tuning_report.ranking_lines(tunings), sep="\n")
-    print(one_line(f"Wrote {output}; use it with --gin_file={output}."), file=sys.stderr)
+    logger.info("Wrote %s; use it with --gin_file=%s.", output, output)
 
 
-def _sweeps(given: dict[str, Any], usual: Options) -> list[list[Options]]:
-    """For each temperature, each verifier with each γ. Greedy decoding has one way to verify."""
+def _sweeps(given: Keywords, usual: Keywords) -> list[list[Keywords]]:
+    """For each temperature, each verifier with each γ."""
     max_gamma = given.get("max_gamma", 8)
     require_whole("max_gamma", max_gamma, 1, MAX_GAMMA)
     named = given.get("gamma") or [*map(str, range(1, max_gamma + 1)), "auto"]
     gammas: list[int | str] = [*sorted({int(gamma) for gamma in named if gamma.isdecimal()})]
     gammas += dict.fromkeys(gamma for gamma in named if not gamma.isdecimal())
     require("gamma", 0, 0 not in gammas, "1 or more, since plain decoding is always timed")
-    verifiers = list(dict.fromkeys(given.get("verifier", [usual.verifier])))
+    verifiers = dict.fromkeys(given.get("verifier", [usual.get("verifier")]))
+    temperatures = [{"temperature": t} for t in dict.fromkeys(given.get("temperature", ()))]
     sweeps = [
-        [
-            dataclasses.replace(usual, temperature=temperature, verifier=verifier, gamma=gamma)
-            for verifier in verifiers
-            for gamma in gammas
-        ]
-        for temperature in dict.fromkeys(given.get("temperature", [usual.temperature]))
+        [usual | temperature | {"verifier": v, "gamma": g} for v in verifiers for g in gammas]
+        for temperature in temperatures or [{}]
     ]
-    return [sweep if sweep[0].temperature else sweep[: len(gammas)] for sweep in sweeps]
+    for keywords in itertools.chain(*sweeps):
+        Options.check_given(keywords)
+    return sweeps
+
+
+def _options(target: "Target", sweep: list[Keywords]) -> list[Options]:
+    """Without beams, whose draft is not tuned. Greedy decoding has one way to verify."""
+    usual = target.options({"num_beams": 1, "num_return_sequences": 1} | sweep[0])
+    return [
+        dataclasses.replace(usual, verifier=keywords["verifier"], gamma=keywords["gamma"])
+        for keywords in sweep
+        if usual.temperature or keywords["verifier"] == usual.verifier
+    ]
 
 
 def _report_path(arguments: flags.Arguments, flag: str) -> Path | None:
@@ -113,10 +140,10 @@ def _report_path(arguments: flags.Arguments, flag: str) -> Path | None:
     return path
 
 
-def _gin(load: dict[str, Any], options: Options) -> str:
+def _gin(load: Keywords, given: Keywords, best: Options) -> str:
     """The settings that the measurement holds for."""
-    defaults = vars(Options())
-    generate = {k: v for k, v in vars(options).items() if k == "gamma" or v != defaults[k]}
+    chosen = given | {"verifier": best.verifier, "gamma": best.gamma}
+    generate = {k: v for k, v in chosen.items() if k != "verifier" or v is not None}
     return "# Written by `speculative tune`.\n" + settings.to_gin(
         {"load": load, "generate": generate}
     )

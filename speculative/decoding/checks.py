@@ -10,6 +10,7 @@ from jaxtyping import Array, PyTree
 
 from speculative.decoding.processors import History, Logits, Processor
 from speculative.decoding.protocols import Inputs, Model, Tree
+from speculative.decoding.snapshots import snapshot
 from speculative.decoding.verifiers import Verdict, Verifier
 from speculative.errors import Error
 
@@ -21,7 +22,7 @@ class _Constant:
     """An object that is not a pytree. Its arrays become constants of the program."""
 
     def __init__(self, wrapped: object) -> None:
-        self.wrapped = wrapped
+        self.wrapped, self.snapshot = wrapped, snapshot(wrapped)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.wrapped, name)
@@ -33,7 +34,21 @@ class _Constant:
         return id(self.wrapped)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Constant) and other.wrapped is self.wrapped
+        is_same = isinstance(other, _Constant) and other.wrapped is self.wrapped
+        return is_same and cast(_Constant, other).snapshot == self.snapshot
+
+
+def refreshed(tree: T) -> T:
+    """With each constant as it is now. One that has changed gets a new program."""
+
+    def is_constant(node: object) -> bool:
+        return isinstance(node, _Constant)
+
+    return jax.tree.map(
+        lambda node: _Constant(node.wrapped) if is_constant(node) else node,
+        tree,
+        is_leaf=is_constant,
+    )
 
 
 def as_pytree(given: T) -> T:

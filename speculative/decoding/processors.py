@@ -82,10 +82,11 @@ class BannedSequences(struct.PyTreeNode):
 
 class MinimumLength(struct.PyTreeNode):
     new_tokens: Int[Array, ""]
+    all_tokens: Int[Array, ""]  # With the prefix.
     stop_tokens: Int[Array, " n"]
 
     def __call__(self, history: History, logits: Logits) -> Logits:
-        too_short = history.length - history.start < self.new_tokens
+        too_short = history.length < jnp.maximum(history.start + self.new_tokens, self.all_tokens)
         return ban(logits, self.stop_tokens[None], too_short[:, None])
 
 

@@ -21,6 +21,18 @@ class Fault(enum.IntEnum):
     NOT_NUMBERS = 2
 
 
+FAULTS = {
+    Fault.NOT_NUMBERS: (
+        "The target's logits are not numbers, so its weights are damaged or overflow, or a "
+        "processor is at fault; download them again, or use dtype float32."
+    ),
+    Fault.ALL_BANNED: (
+        "Every token was banned at some point; loosen bad_words, no_repeat_ngram_size, "
+        "min_new_tokens or the processors."
+    ),
+}
+
+
 class Rules(struct.PyTreeNode):
     """Whatever is None or empty is left out of the compiled program."""
 

@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, PyTree
 from speculative.decoding import drafting, pacing, rows
 from speculative.decoding.costs import USUAL_ALPHA, Costs, Number
 from speculative.decoding.pacing import AcceptanceStats
-from speculative.decoding.protocols import Context, Drafter, Draw, Inputs, Proposal
+from speculative.decoding.protocols import Context, Drafter, Draw, Inputs, Proposal, needs_states
 from speculative.drafters.model import ModelDrafter, ModelRecipe
 from speculative.drafters.reading import Reading
 from speculative.drafters.recipe import Estimate, Opener, Recipe, Workshop
@@ -41,6 +41,10 @@ class Cascade(struct.PyTreeNode):
     gamma: int = struct.field(pytree_node=False, default=4)  # The inner drafter's.
     cost: float = struct.field(pytree_node=False, default=0.1)
     inner_costs: Costs | None = struct.field(pytree_node=False, default=None)  # Then γ is a cap.
+
+    @property
+    def needs_states(self) -> bool:
+        return needs_states(self.inner)
 
     def init(self, inputs: Inputs, capacity: int) -> _State:
         stats = AcceptanceStats.empty(len(inputs.prefix))
@@ -112,6 +116,8 @@ class Cascade(struct.PyTreeNode):
                 tokens = rows.write(tokens, chain.count, drafted, i)
             return context.draw(logits, chain.count + i, tokens, sharpness)
 
+        if self.needs_states:  # The target has no states for the chain's tokens.
+            active &= chain.count == 0
         return Context(
             tokens=rows.write(context.tokens, context.length, chain.tokens, chain.count),
             length=context.length + chain.count,
@@ -122,6 +128,8 @@ class Cascade(struct.PyTreeNode):
             key=jax.vmap(jax.random.fold_in)(context.key, chain.count),
             draw=draw,
             pays=pacing.payoff_rule(self.inner_costs, stats, active, self.gamma),
+            hidden_states=context.hidden_states,
+            encoder_output=context.encoder_output,
         )
 
 

@@ -1,5 +1,6 @@
 """Chooses the default draft from the target's shapes and precision, the device and its memory."""
 
+from speculative.checkpoints.hub import Gated
 from speculative.drafters.cascade import CascadeRecipe
 from speculative.drafters.copy import CopyOrRecipe, CopyRecipe
 from speculative.drafters.recipe import Estimate, Recipe
@@ -32,7 +33,9 @@ def open_sibling(target: StoredModel, tokenizer: Tokenizer | None, fetch: bool) 
         for model in sibling.models if fetch else ():
             model.fetch()
     except Error as error:
-        logger.info("Drafting without %s. %s", target.sibling, error)
+        # It changes only the speed, so it is routine unless the user can mend it.
+        say = logger.warning if isinstance(error, Gated) else logger.info
+        say("Drafting without %s. %s", target.sibling, error)
         return None
     return sibling
 

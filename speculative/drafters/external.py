@@ -7,6 +7,7 @@ from jaxtyping import PyTree
 
 from speculative.decoding import checks
 from speculative.decoding.protocols import Context, Drafter, Inputs, Proposal, cost_of, needs_states
+from speculative.drafters.cascade import Cascade
 from speculative.drafters.model import ModelDrafter
 from speculative.drafters.recipe import Estimate, Opener, Recipe, Workshop, costs_against
 from speculative.errors import Error
@@ -24,8 +25,9 @@ class CheckedDrafter(struct.PyTreeNode):
         checks.require_instance("draft", drafter)
         if not all(callable(getattr(drafter, name, None)) for name in ("init", "propose")):
             raise Error(
-                f"draft is {drafter!r}; give a name, or an object with init and propose: "
-                "init(inputs, capacity) and propose(state, context)."
+                f"draft is a {type(drafter).__name__}; give a name, a ModelDrafter around a model, "
+                "or an object with init and propose: init(inputs, capacity) and propose(state, "
+                "context)."
             )
         return cls(checks.as_pytree(drafter))
 
@@ -60,6 +62,8 @@ class CheckedDrafter(struct.PyTreeNode):
 
 def adopt(drafter: Drafter) -> Drafter:
     """Wraps whatever in it is the user's own code in checks."""
+    if type(drafter) is Cascade:
+        return drafter.replace(inner=adopt(drafter.inner), middle=adopt(drafter.middle))
     if type(drafter) is not ModelDrafter:
         return CheckedDrafter.adopt(drafter)
     if isinstance(drafter.model, LoadedModel):

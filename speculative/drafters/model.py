@@ -81,7 +81,9 @@ class ModelRecipe(Recipe):
 
     @classmethod
     def parse(cls, name: str, opener: Opener) -> Self:
-        stored, target = open_model(name), opener.tokenizer
+        if target := opener.tokenizer:
+            target.wait()  # So that two threads do not import the hub's client at once.
+        stored = open_model(name)
         if target and stored.tokenizer and not stored.tokenizer.can_draft_for(target):
             raise other_vocabulary(name, opener)
         return cls(name, stored, opener)

@@ -2,8 +2,8 @@
 
 import collections
 import dataclasses
+import io
 import itertools
-import os
 import zipfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Self
 import numpy as np
 
 from speculative.errors import Error, first_line
+from speculative.io.storage import write_file
 
 FORMAT_VERSION = 1
 
@@ -46,19 +47,8 @@ class NgramTable:
         return cls(unigrams, np.array(ordered, np.int32).reshape(-1, 2), counts, vocabulary)
 
     def save(self, path: Path) -> None:
-        """Replaces `path` atomically, so a failure leaves an earlier table whole."""
-        partial = path.with_name(f".{path.name}.{os.getpid()}")
-        try:
-            with partial.open("wb") as file:
-                np.savez_compressed(file, version=FORMAT_VERSION, **vars(self))
-            partial.replace(path)
-        except OSError as error:
-            raise Error(
-                f"Cannot write {path} ({error.strerror}); choose another output."
-            ) from error
-        finally:
-            if os.path.exists(partial):
-                partial.unlink()
+        np.savez_compressed(content := io.BytesIO(), version=FORMAT_VERSION, **vars(self))
+        write_file(path, content.getvalue())
 
     @classmethod
     def load(cls, path: Path) -> Self:

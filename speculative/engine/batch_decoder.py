@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from speculative.decoding import loop, moving
-from speculative.decoding.rules import Fault
+from speculative.decoding.rules import FAULTS, Fault
 from speculative.decoding.state import Request
 from speculative.engine import decoders
 from speculative.engine.batching import (
@@ -26,7 +26,7 @@ from speculative.engine.batching import (
     round_up,
     to_inputs,
 )
-from speculative.engine.controls import FAULTS
+from speculative.engine.narrowing import Narrowing
 from speculative.engine.outputs import Row, read_row
 from speculative.engine.programs import Programs
 from speculative.errors import Error
@@ -42,7 +42,6 @@ _USUAL_GAMMA = 7  # Where unused slots are free, γ is only a cap.
 _CAPACITY_GROWTH = 4
 _STRAGGLER_SHARE = 8  # One row in so many may be left when the others have ended …
 BLOCKS_BEFORE_COMPACTING = 24  # … for this many blocks, before a smaller program is compiled.
-_BLOCKS_BEFORE_NARROWING = 16  # The evidence on which a draft is judged.
 _IDLE_SHARE = 16  # While prompts wait, one place in so many may stand empty.
 _NEWCOMER_SHARE = 4  # Waiting prompts are read in groups of a batch's size over this.
 _FILLER = -1
@@ -72,7 +71,10 @@ class BatchDecoder:
         self._newcomers: PyTree = None  # Rows that have been read, and have no place yet.
         self._newcomer_rows = self._places[:0]
         self._progress = np.zeros((3, len(self.rows)))  # Each row's tokens, calls and seconds.
+        self._has_drafted = np.zeros(len(self.rows), bool)  # Whether each row met the draft.
+        self._longest_output = max(prompt.limit(options) for prompt in batch.prompts)
         self._loop: Callable | None = None
+        self._narrowing = Narrowing(choice.decoder)
 
     def start(self, before_loop: bool = False) -> PyTree:
         """Reads the prompts that have a place."""
@@ -80,7 +82,7 @@ class BatchDecoder:
 
     def compile(self) -> tuple[jax.stages.Compiled, jax.stages.Compiled]:
         """The prefill and the loop, with room for the longest output. Shapes are enough."""
-        self._room = self._options.max_new_tokens
+        self._room = self._longest_output
         return self._compile()
 
     def _compile(self) -> tuple[jax.stages.Compiled, jax.stages.Compiled]:
@@ -101,7 +103,7 @@ class BatchDecoder:
         Other rows are brought up to date only `block_by_block`.
         """
         state, live = self.start(before_loop=True), self._places != _FILLER
-        blocks = straggling = 0
+        straggling = 0
         while live.any():
             size, is_queued = len(live), self._is_queued()
             can_shrink = not is_queued and size > self._target.backend.replicas
@@ -119,20 +121,17 @@ class BatchDecoder:
             yield self._places[live & ~view.live].tolist()
             straggling = (straggling + done) * (live.sum() <= stragglers)
             self.slots += done * size
-            blocks, live = blocks + done, view.live
+            live = view.live
 
             if loop.cache_is_full(self.decoder, view):
-                limit = bucket(self._options.max_new_tokens)
-                self._room = min(self._room * _CAPACITY_GROWTH, limit)
+                self._room = min(self._room * _CAPACITY_GROWTH, bucket(self._longest_output))
                 state, live = self._move(state, live, can_shrink)
             elif live.any() and straggling >= BLOCKS_BEFORE_COMPACTING:
                 (state, live), straggling = self._move(state, live, shrink=True), 0
             while self._is_queued() and not live.all():
                 state, live = self._refill(state, live)
-            if blocks >= _BLOCKS_BEFORE_NARROWING and isinstance(self.decoder, loop.Decoder):
-                tokens, calls, _ = self._progress.sum(-1)
-                self._switch(decoders.narrowed(self.decoder, len(live), tokens / calls))
-                blocks = 0
+            tokens, calls, _ = self._progress.sum(-1)
+            self._switch(self._narrowing.review(self.decoder, len(live), done, tokens, calls))
 
     def _blocks_in_a_call(self, live: int) -> int:
         """From estimates and not from a clock, so that all hosts of a pod agree."""
@@ -141,8 +140,7 @@ class BatchDecoder:
             rows, gamma = live, min(gamma, _USUAL_GAMMA)
         tokens = rows * self._options.num_beams * (gamma + 1)
         blocks = max(1, int(_CALL_SECONDS / self._step_seconds(tokens)))
-        may_narrow = self.decoder.gamma and not self._profile.skips_unused
-        return min(blocks, _BLOCKS_BEFORE_NARROWING if may_narrow else loop.UNLIMITED)
+        return min(blocks, self._narrowing.blocks_until_review)
 
     def _advance(self, state: PyTree, most_blocks: int, fewest_live: int) -> tuple[int, PyTree]:
         arguments = self.decoder, state, np.int32(most_blocks), np.int32(fewest_live)
@@ -161,9 +159,11 @@ class BatchDecoder:
         seconds[numbers] += (self.seconds - seconds.sum()) * gained / max(1, gained.sum())
         self.live_slots += int((view.calls[was_live] - calls[numbers]).sum())
         tokens[numbers], calls[numbers] = tokens[numbers] + gained, view.calls[was_live]
+        self._has_drafted[numbers] |= self.decoder.gamma > 0
         for place in np.flatnonzero(was_live & (every_row | ~view.live)).tolist():
             row, number = read_row(view, place, self.decoder.gamma), self._places[place]
-            self.rows[number] = row._replace(seconds=float(seconds[number]), draft=self._draft)
+            draft = self._draft if self._has_drafted[number] else "none"
+            self.rows[number] = row._replace(seconds=float(seconds[number]), draft=draft)
         return view
 
     def _move(self, state: PyTree, live: np.ndarray, shrink: bool) -> tuple[PyTree, np.ndarray]:
@@ -224,8 +224,8 @@ class BatchDecoder:
     def _request(self, batch: Batch) -> Request:
         prompts: Sequence[Prompt] = batch.prompts[: batch.size]
         indices = _filled([prompt.index for prompt in prompts], batch.size)
-        limits = np.where(indices >= 0, self._options.max_new_tokens, 0).astype(np.int32)
-        inputs, seed = to_inputs(batch, self._target), np.uint32(self._options.seed)
+        limits = _filled([prompt.limit(self._options) for prompt in prompts], batch.size).clip(0)
+        inputs, seed = to_inputs(batch, self._target), np.uint32(self._options.seed or 0)
         return Request(inputs, limits, seed, indices)  # type: ignore[arg-type]
 
     def _row_numbers(self, first_prompt: int, places: int) -> np.ndarray:

@@ -10,6 +10,7 @@ from speculative.decoding.protocols import Inputs
 from speculative.hardware.profiles import Profile
 from speculative.models.loaded import LoadedModel
 from speculative.models.timing import profile_of
+from speculative.options import CONTINUATION_TOKENS, Options
 
 _FORCED_WIDTH = 16  # The narrowest padding of a start token with a forced output behind it.
 _QUEUE_WIDTH_RANGE = 4  # Inputs this many times narrower than a batch get one of their own.
@@ -20,6 +21,13 @@ class Prompt(NamedTuple):
     tokens: list[int]
     truncated: bool
     forced: Sequence[int] = ()  # The start of the output.
+    default_limit: int = CONTINUATION_TOKENS
+    continues: bool = False  # Whether the output goes on from text, and so keeps its first space.
+    overlap: int = 0  # Characters of the input's end that are in the first forced token.
+
+    def limit(self, options: Options) -> int:
+        """On its new tokens."""
+        return options.max_new_tokens or self.default_limit
 
 
 class Batch(NamedTuple):

@@ -7,25 +7,16 @@ from typing import Any
 import numpy as np
 
 from speculative.decoding import processors, verifiers
+from speculative.decoding.automata import Automaton
 from speculative.decoding.checks import CheckedProcessor, CheckedVerifier
 from speculative.decoding.phrases import BannedPhrases, Phrases
-from speculative.decoding.rules import Fault, Rules
+from speculative.decoding.rules import Rules
 from speculative.decoding.sampling import Sampling
 from speculative.errors import Error
 from speculative.models.special import SpecialTokens
 from speculative.options import Options
-from speculative.text import Tokenizer
+from speculative.text import Tokenizer, spaces
 
-FAULTS = {
-    Fault.NOT_NUMBERS: (
-        "The target's logits are not numbers, so its weights are damaged or overflow, or a "
-        "processor is at fault; download them again, or use dtype float32."
-    ),
-    Fault.ALL_BANNED: (
-        "Every token was banned at some point; loosen bad_words, no_repeat_ngram_size, "
-        "min_new_tokens or the processors."
-    ),
-}
 _REMEMBERED_PHRASES = 4  # Tables of stop strings and bad words, which take a while to build.
 
 
@@ -33,10 +24,20 @@ class Controls:
     """Without a tokenizer, settings that hold text are refused."""
 
     def __init__(
-        self, special: SpecialTokens, vocab_size: int, tokenizer: Tokenizer | None = None
+        self,
+        special: SpecialTokens,
+        vocab_size: int,
+        tokenizer: Tokenizer | None = None,
+        has_encoder: bool = True,
     ) -> None:
         self._special, self._vocab_size, self._tokenizer = special, vocab_size, tokenizer
+        self._has_encoder = has_encoder
         self._phrases = functools.lru_cache(_REMEMBERED_PHRASES)(self._build_phrases)
+
+    def stop_tokens(self, options: Options) -> tuple[int, ...]:
+        """A chat fine-tune's configs may name only its base model's EOS, and not a turn's end."""
+        eos = self._tokenizer.eos if options.chat and self._tokenizer else None
+        return tuple(dict.fromkeys((*self._special.stop, *([] if eos is None else [eos]))))
 
     def rules(self, options: Options) -> Rules:
         sampling, verifier = Sampling(), None
@@ -49,13 +50,12 @@ class Controls:
             )
             chosen = options.chosen_verifier
             verifier = CheckedVerifier(chosen) if callable(chosen) else verifiers.BY_NAME[chosen]
-        stops = tuple(options.stop)
         return Rules(
             sampling=sampling,
             processors=tuple(self._processors(options)),
-            stop_strings=self._phrases("stop", stops, options.output_prefix) if stops else None,
+            stop_strings=self._matcher("stop", options.stop, options) if options.stop else None,
             lenience=_traced(options.lenience, off=1),
-            stop_tokens=self._special.stop,
+            stop_tokens=self.stop_tokens(options),
             verifier=verifier,
             logprobs="raw" if options.logprobs and options.num_beams == 1 else None,
         )
@@ -68,11 +68,12 @@ class Controls:
         if options.no_repeat_ngram_size:
             yield processors.NoRepeatNgram(options.no_repeat_ngram_size)
         if texts := tuple(word for word in options.bad_words if isinstance(word, str)):
-            yield BannedPhrases(self._phrases("bad_words", texts, options.output_prefix))
+            yield BannedPhrases(self._matcher("bad_words", texts, options))
         if sequences := [word for word in options.bad_words if not isinstance(word, str)]:
             yield processors.BannedSequences(self._aligned_right(sequences))
-        if options.min_new_tokens and special.stop:
-            yield processors.MinimumLength(_ids(options.min_new_tokens), _ids(special.stop))
+        least = options.min_new_tokens, options.inherited.min_length
+        if any(least) and (stop_tokens := self.stop_tokens(options)):
+            yield processors.MinimumLength(_ids(least[0]), _ids(least[1]), _ids(stop_tokens))
         for token, at_limit in ((special.forced_first, False), (special.forced_last, True)):
             if token is not None:
                 yield processors.ForcedToken(_ids(token), at_limit)
@@ -87,13 +88,24 @@ class Controls:
         width = max(map(len, sequences))
         return _ids([[-1] * (width - len(tokens)) + list(tokens) for tokens in sequences])
 
-    def _build_phrases(self, option: str, texts: tuple[str, ...], before: str) -> Phrases:
+    def _matcher(self, option: str, texts: Sequence[str], options: Options) -> Phrases:
         if self._tokenizer is None:
             raise Error(f"{option} is text, and the target has no tokenizer; name a vocabulary.")
-        pieces = self._token_bytes[: self._vocab_size]
-        pieces += [b""] * (self._vocab_size - len(pieces))
-        strips_space = not before and self._tokenizer.strips_first_space
-        return Phrases.build([t.encode() for t in texts], pieces, before.encode(), strips_space)
+        begins_a_text = not options.output_prefix and (self._has_encoder or options.chat)
+        strips_space = begins_a_text and self._tokenizer.strips_first_space
+        return self._phrases(tuple(texts), options.output_prefix, strips_space)
+
+    def _build_phrases(self, texts: tuple[str, ...], before: str, strips_space: bool) -> Phrases:
+        tokenizer, pieces = self._tokenizer, list(self._token_bytes)
+        assert tokenizer is not None
+        for token in tokenizer.hidden:  # A special token counts as text where a phrase spells it.
+            if any(tokenizer.pieces[token] in text for text in texts):
+                pieces[token] = tokenizer.pieces[token].encode()
+        pieces = (pieces + [b""] * self._vocab_size)[: self._vocab_size]
+        automaton = Automaton.of([text.encode() for text in texts])
+        if tokenizer.cleans_up_spaces:
+            automaton = automaton.behind(spaces.clean_up, spaces.OPEN_ENDS)
+        return Phrases.build(automaton, pieces, before.encode(), strips_space)
 
     @functools.cached_property
     def _token_bytes(self) -> list[bytes]:

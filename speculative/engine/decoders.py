@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from speculative import theory
 from speculative.decoding.beam_loop import BeamDecoder
 from speculative.decoding.beams import Scorer, T5xScorer, TransformersScorer
-from speculative.decoding.costs import Costs
+from speculative.decoding.checks import refreshed
 from speculative.decoding.loop import Decoder, Stepper
 from speculative.decoding.protocols import Model, needs_states
 from speculative.decoding.rules import Rules
@@ -25,7 +24,6 @@ _LEAST_GAIN = 1.05  # That a draft must promise. The estimates are no finer than
 _LEAST_BEAM_GAIN = 1.1  # The same for beams, whose estimates are coarser.
 _HOPEFUL_ALPHA = 0.95  # A draft that the user named is left out only if it loses even so.
 TREE_DEPTH = 7
-_NARROWING_GAIN = 1.1  # That a narrower block must promise, to be worth compiling.
 
 
 class Choice(NamedTuple):
@@ -41,11 +39,16 @@ class Decoders:
         self._target, self._drafts, self._is_default = target, drafts, is_default
 
     def choose(
-        self, options: Options, rules: Rules, rows: int, input_tokens: float = USUAL_TOKENS
+        self,
+        options: Options,
+        rules: Rules,
+        rows: int,
+        in_use: int,
+        input_tokens: float = USUAL_TOKENS,
     ) -> Choice:
-        """For a batch of so many rows, with inputs of that mean length."""
+        """For a batch of so many rows, some of them fillers, with inputs of that mean length."""
         if options.num_beams > 1:
-            return self.beams(options, rules, rows)
+            return self.beams(options, rules, rows, in_use)
         plain = Decoder(self._target, None, rules, gamma=0, copies=options.samples)
         if not self._drafts or options.gamma == 0:
             return Choice(plain)
@@ -54,7 +57,7 @@ class Decoders:
         if options.gamma == "auto" and not options.draft_nodes:
             gains = [self._gain(draft, rows, input_tokens) for draft in self._drafts]
             if max(gains) < _LEAST_GAIN:
-                return Choice(plain, why_plain=_cannot_pay(draft, rows))
+                return Choice(plain, why_plain=_cannot_pay(draft, in_use))
             draft = self._drafts[int(np.argmax(gains))]
         nodes = self._tree_nodes(options, draft, rows)
         if options.gamma == "auto":
@@ -63,7 +66,9 @@ class Decoders:
         else:
             gamma = int(options.gamma)
         target = self._target.keeping_states() if needs_states(draft.drafter) else self._target
-        decoder = Decoder(target, draft.drafter, rules, gamma, nodes, costs, options.samples)
+        decoder = Decoder(
+            target, refreshed(draft.drafter), rules, gamma, nodes, costs, options.samples
+        )
         return Choice(decoder, draft.name)
 
     def _gain(self, draft: Draft, rows: int, input_tokens: float) -> float:
@@ -81,12 +86,12 @@ class Decoders:
         grows_trees = is_single and options.allows_trees and draft.for_beams is not None
         return profile_of(backend).tree_nodes if grows_trees else 0
 
-    def beams(self, options: Options, rules: Rules, rows: int) -> Choice:
+    def beams(self, options: Options, rules: Rules, rows: int, in_use: int) -> Choice:
         plain, width = plain_beams(self._target, rules, options), options.num_beams
         if not self._drafts or options.gamma == 0:
             return Choice(plain)
         models = [draft.for_beams for draft in self._drafts if draft.for_beams]
-        if not models and self._is_default:
+        if not models and (self._is_default or options.inherited.has_beams):
             return Choice(plain, why_plain="beam search needs a model as its draft")
         if not models:
             raise Error(
@@ -108,9 +113,11 @@ class Decoders:
         gain = costs.target(rows * width) / step_seconds
         is_unasked = self._is_default and options.gamma == "auto" and not options.draft_beams
         if not gamma or (is_unasked and gain < _LEAST_BEAM_GAIN):
-            return Choice(plain, why_plain=_cannot_pay(draft, rows * width))
+            return Choice(plain, why_plain=_cannot_pay(draft, in_use * width))
         assert isinstance(draft.drafter, ModelDrafter)
-        return Choice(with_beam_draft(plain, draft.drafter, draft_width, gamma), draft.name)
+        return Choice(
+            with_beam_draft(plain, refreshed(draft.drafter), draft_width, gamma), draft.name
+        )
 
 
 def plain_beams(target: Model, rules: Rules, options: Options) -> BeamDecoder:
@@ -133,20 +140,6 @@ def resized(decoder: Decoder, rows: int) -> Decoder:
     if decoder.costs is None or decoder.nodes or not decoder.gamma:
         return decoder
     return decoder.replace(gamma=decoder.costs.widest_gamma(rows))
-
-
-def narrowed(decoder: Decoder, rows: int, tokens_per_call: float) -> Decoder:
-    """Where unused slots cost as much as others, a draft that does badly gets fewer, or none."""
-    costs: Costs | None = decoder.costs
-    if costs is None or costs.skips_unused or decoder.nodes or not decoder.gamma:
-        return decoder
-    alphas = np.linspace(0, 1, 101)
-    alpha = float(np.interp(tokens_per_call, theory.expected_tokens(alphas, decoder.gamma), alphas))
-    gammas = np.array([0, decoder.gamma // 2, decoder.gamma])
-    seconds = costs.seconds_per_token(gammas, rows, alpha)
-    if seconds[-1] < _NARROWING_GAIN * seconds.min():
-        return decoder
-    return decoder.replace(gamma=int(gammas[seconds.argmin()]))
 
 
 def _cannot_pay(draft: Draft, rows: int) -> str:

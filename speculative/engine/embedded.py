@@ -7,8 +7,8 @@ import jax
 from jaxtyping import Array, PyTree
 
 from speculative.decoding import loop
+from speculative.decoding.rules import FAULTS
 from speculative.decoding.state import Request
-from speculative.engine.controls import FAULTS
 from speculative.errors import Error
 from speculative.kernels import Backend
 from speculative.models.loaded import LoadedModel

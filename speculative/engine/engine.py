@@ -31,7 +31,7 @@ class Engine:
     ) -> None:
         self.target, self.drafts = target, drafts
         self.programs = Programs(target.backend.layout, target.backend.native)
-        self.controls = Controls(target.special, target.vocab_size, tokenizer)
+        self.controls = Controls(target.special, target.vocab_size, tokenizer, target.has_encoder)
         self._decoders = Decoders(target, drafts, draft_is_default)
         self._has_said_plain = False
 
@@ -77,12 +77,14 @@ class Engine:
         """What that batch would be decoded with."""
         length = statistics.fmean(len(prompt.tokens) for prompt in batch.prompts)
         rules = self.controls.rules(options)
-        return self._decoders.choose(options, rules, batch.size * options.samples, length)
+        rows = batch.size * options.samples
+        in_use = min(rows, len(batch.prompts) * options.samples)
+        return self._decoders.choose(options, rules, rows, in_use, length)
 
     def batch_decoder(self, batch: Batch, options: Options) -> BatchDecoder:
         choice = self.choose(batch, options)
         if choice.why_plain and not self._has_said_plain:
-            logger.warning("Drafting is off: %s.", choice.why_plain)
+            logger.info("Drafting is off: %s.", choice.why_plain)
             self._has_said_plain = True
         return BatchDecoder(self.programs, self.target, choice, batch, options)
 

@@ -48,7 +48,7 @@ class T5xDecoding:
 
     def beam_search(self, source: Array, prefix: Array, length: int, options: Options) -> Decodes:
         rules, batch = self._controls.rules(options), self._own_rows(len(source))
-        decoder = self._decoders.beams(options, rules, batch).decoder
+        decoder = self._decoders.beams(options, rules, batch, batch).decoder
         assert isinstance(decoder, BeamDecoder)
         decoder = decoder.replace(counts_prefix=True)
         request = _request(source, prefix, length, length, seed=jnp.uint32(0))
@@ -69,8 +69,10 @@ class T5xDecoding:
         logprobs = None if is_certain else "sampled" if rescale else "raw"
         rules = self._controls.rules(options).replace(logprobs=logprobs)
         batch = self._own_rows(len(source) * options.samples)
-        decoder = self._decoders.choose(options, rules, batch).decoder
-        request = _request(source, prefix, length, options.max_new_tokens, jnp.uint32(seed))
+        decoder = self._decoders.choose(options, rules, batch, batch).decoder
+        request = _request(
+            source, prefix, length, options.max_new_tokens or length, jnp.uint32(seed)
+        )
         final = run_to_the_end(decoder, request, length)
         scores = jnp.zeros(len(final.tokens)) if is_certain else final.measures.sum(-1)
         scores = scores.reshape(len(source), -1)

@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from speculative.decoding import scoring
-from speculative.decoding.rules import Fault
+from speculative.decoding.rules import FAULTS, Fault
 from speculative.engine.batching import Prompt, batches, bucket, round_up, to_inputs
-from speculative.engine.controls import FAULTS
 from speculative.engine.programs import Programs
 from speculative.errors import Error
 from speculative.kernels.layout import to_host

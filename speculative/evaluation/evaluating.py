@@ -44,7 +44,7 @@ MEASURED: dict[str, Schema] = {
 
 
 def prompts_of(dataset: Dataset) -> list[Prompt]:
-    return [Prompt(index, example.tokens, False) for index, example in enumerate(dataset.examples)]
+    return [example.prompt._replace(index=index) for index, example in enumerate(dataset.examples)]
 
 
 def with_one_draft(pipeline: Pipeline, dataset: Dataset, options: Options) -> Pipeline:
@@ -53,7 +53,7 @@ def with_one_draft(pipeline: Pipeline, dataset: Dataset, options: Options) -> Pi
     (batch,) = pipeline.engine.batches(prompts_of(dataset)[:size], size)
     chosen = pipeline.engine.choose(batch, options)
     if chosen.why_plain:
-        logger.warning("Drafting is off: %s.", chosen.why_plain)
+        logger.info("Drafting is off: %s.", chosen.why_plain)
     return redraft(pipeline, chosen.draft)
 
 
@@ -75,7 +75,6 @@ def predict(
 
 def _record(dataset: Dataset, prompt: Prompt, result: Result, plain: Result) -> Json:
     example, fields = dataset.examples[prompt.index], result.to_json()
-    del fields["truncated"]  # The task has cut its inputs already.
     return {
         "index": prompt.index,
         "line": example.line,
@@ -121,9 +120,9 @@ def summarise(
     ]
     by_batch = np.add.reduceat(np.array(timings, float), np.arange(0, len(records), size))
     if len(records) < intervals.FEWEST_SAMPLES:
-        logger.warning("The inputs, %d, are %s.", len(records), intervals.TOO_FEW)
+        logger.info("The inputs, %d, are %s.", len(records), intervals.TOO_FEW)
     elif len(by_batch) < intervals.FEWEST_SAMPLES:
-        logger.warning("The timed batches, %d, are %s.", len(by_batch), intervals.TOO_FEW)
+        logger.info("The timed batches, %d, are %s.", len(by_batch), intervals.TOO_FEW)
     calls = sum(record["target_calls"] for record in records)
     figures = {
         "tokens_per_call": sum(len(record["tokens"]) for record in records) / calls,

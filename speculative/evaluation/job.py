@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from speculative.errors import Error
@@ -11,8 +12,7 @@ from speculative.evaluation.tasks import TASKS, Dataset, Task
 from speculative.options import Options, require, require_choice, require_whole, suggestion
 
 if TYPE_CHECKING:
-    from speculative.models.family import Config
-    from speculative.text import Tokenizer
+    from speculative.engine.prompts import Prompter
 
 _LISTS = ("module_import", "references", "metric")
 
@@ -32,6 +32,7 @@ class Job:
     prefix: str | None = None
     limit: int | None = None
     metric: Sequence[str | Callable] = ()
+    bleu_tokenizer: str | None = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -52,6 +53,8 @@ class Job:
         for metric in self.metric:
             if not callable(metric):
                 require_choice("metric", metric, metrics.METRICS)
+        if self.bleu_tokenizer is not None:
+            metrics.check_bleu_tokenizer(self.bleu_tokenizer)
         self.input = self.input and _absolute(self.input)
         self.references = [_absolute(path) for path in self.references]
 
@@ -66,31 +69,25 @@ class Job:
         return {name: getattr(self, name) for name in names}
 
     @property
-    def lengths(self) -> dict[str, int]:
+    def lengths(self) -> dict[str, Any]:
         """The task's own limits."""
-        task = TASKS.get(self.task or "", Task())
-        return {"max_input_tokens": task.max_input_tokens, "max_new_tokens": task.max_new_tokens}
+        return TASKS.get(self.task or "", Task()).lengths
 
-    def read(self, options: Options, config: "Config", tokenizer: "Tokenizer | None") -> Dataset:
+    def read(self, prompter: "Prompter", options: Options, **changes: Any) -> Dataset:
+        """With those `changes` to the task."""
         from speculative.evaluation import seqio_tasks
 
         seqio_tasks.use_data_folder(self.tfds_data_dir)
         seqio_tasks.import_modules(self.module_import)
         if self.task and self.task not in TASKS:
             split = self.split or "validation"
-            found = seqio_tasks.from_registry(
-                self.task, split, self.limit, options, config, tokenizer
-            )
+            found = seqio_tasks.from_registry(self.task, split, self.limit, prompter, options)
         elif self.input:
             named = self.references, self.field, self.reference_field, self.quoting
             files = tasks.Files(self.input, *named)
-            found = tasks.from_files(
-                self._task(options, config), files, self.limit, config, tokenizer
-            )
+            found = tasks.from_files(self._task(changes), files, self.limit, prompter, options)
         else:
-            found = seqio_tasks.from_tfds(
-                self._task(options, config), self.limit, config, tokenizer
-            )
+            found = seqio_tasks.from_tfds(self._task(changes), self.limit, prompter, options)
         if not found.examples:
             raise Error(
                 f"There are no examples in {self.input or self.task}; check input and split."
@@ -104,16 +101,15 @@ class Job:
         usual = TASKS.get(self.task or "", Task()).metric
         has_usual = usual and has_references and not dataset.score
         named = self.metric or ([str(usual)] if has_usual else [])
-        return [metrics.from_function(m) if callable(m) else metrics.METRICS[m] for m in named]
+        known = metrics.METRICS | {"bleu": partial(metrics.bleu, tokenizer=self.bleu_tokenizer)}
+        return [metrics.from_function(m) if callable(m) else known[m] for m in named]
 
-    def _task(self, options: Options, config: "Config") -> Task:
+    def _task(self, changes: dict[str, Any]) -> Task:
         names = (
             ("split", "prefix") if self.input else ("split", "prefix", "field", "reference_field")
         )
-        changes = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
-        longest = min(options.max_input_tokens, config.max_positions - 1)
-        task = TASKS.get(self.task or "", Task())
-        return dataclasses.replace(task, max_input_tokens=longest, chat=options.chat, **changes)
+        given = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        return dataclasses.replace(TASKS.get(self.task or "", Task()), **given | changes)
 
 
 def _absolute(path: str) -> str:

@@ -1,14 +1,18 @@
 """Scores of predictions against references, each with its interval."""
 
+import collections
 import functools
 import math
 import numbers
+import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
+import regex
 
-from speculative.errors import Error, excerpt, first_line, logger
+from speculative.errors import Error, excerpt, first_line
+from speculative.options import require_choice
 from speculative.profiling import intervals
 
 if TYPE_CHECKING:
@@ -18,15 +22,56 @@ References = Sequence[Sequence[str]]  # For each example, one or more.
 Scores = dict[str, object]  # Fields of metrics.json.
 Metric = Callable[[References, Sequence[str]], Scores]
 
+_UNSPACED = r"\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}ー"
+# In a script without spaces, each character counts as a word.
+_WORD = regex.compile(
+    rf"(?P<han>\p{{Han}})|(?P<unspaced>[[{_UNSPACED}]&&\p{{L}}]\p{{M}}*)"
+    rf"|(?P<spaced>[[\p{{L}}\p{{Nd}}]--[\p{{Han}}{_UNSPACED}]]"
+    rf"[[\p{{L}}\p{{M}}\p{{Nd}}]--[\p{{Han}}{_UNSPACED}]]*)",
+    regex.VERSION1,
+)
+_STRAY_SHARE = 0.05  # Of kana among Chinese characters, as in a quoted name.
 _FUNCTION_RESAMPLES = 200  # Fewer than usual, since each is a call of the user's function.
 
 
-def bleu(references: References, predictions: Sequence[str]) -> Scores:
-    """With T5's settings."""
+def bleu(
+    references: References, predictions: Sequence[str], tokenizer: str | None = None
+) -> Scores:
+    """With T5's settings, but for a script that puts no spaces between words."""
     import sacrebleu
 
-    scorer = sacrebleu.BLEU(smooth_method="exp", tokenize="intl", force=True)
+    tokenizer = tokenizer or _bleu_tokenizer_for(" ".join(texts[0] for texts in references))
+    scorer = sacrebleu.BLEU(smooth_method="exp", tokenize=tokenizer, force=True)
     return _with_sacrebleu("bleu", scorer, references, predictions)
+
+
+def check_bleu_tokenizer(name: str) -> None:
+    """Before anything is decoded. Some need a package of their own, or a download."""
+    import sacrebleu
+
+    require_choice("bleu_tokenizer", name, [*sacrebleu.BLEU.TOKENIZERS])
+    try:
+        sacrebleu.BLEU(tokenize=name)
+    except Exception as error:  # Each has its own way to fail.
+        raise Error(
+            f"sacreBLEU cannot load the tokenizer {name} ({first_line(error)}); install what it "
+            "needs, or leave bleu_tokenizer out."
+        ) from error
+
+
+def _bleu_tokenizer_for(text: str) -> str:
+    """Japanese gets `char`, since its own tokenizer is a package apart."""
+    words = collections.Counter(match.lastgroup for match in _WORD.finditer(text))
+    if words["han"] + words["unspaced"] <= words["spaced"]:
+        return "intl"
+    return "zh" if words["unspaced"] < _STRAY_SHARE * words["han"] else "char"
+
+
+class _Words:
+    """ROUGE's own tokenizer drops all but a-z and digits. Otherwise this one is the same."""
+
+    def tokenize(self, text: str) -> list[str]:
+        return [match[0] for match in _WORD.finditer(unicodedata.normalize("NFC", text.lower()))]
 
 
 def chrf(references: References, predictions: Sequence[str]) -> Scores:
@@ -38,12 +83,9 @@ def chrf(references: References, predictions: Sequence[str]) -> Scores:
 def rouge(references: References, predictions: Sequence[str]) -> Scores:
     """Mean F-measures. T5 reports the median of bootstrapped means, which estimates the same."""
     from nltk.tokenize import PunktSentenceTokenizer
-    from rouge_score import rouge_scorer, tokenizers
+    from rouge_score import rouge_scorer
 
-    words, sentences = tokenizers.DefaultTokenizer(), PunktSentenceTokenizer()
-    if unread := sum(any(texts) and not words.tokenize(" ".join(texts)) for texts in references):
-        message = "ROUGE reads only a-z and digits, and %d references have none; try chrf."
-        logger.warning(message, unread)
+    words, sentences = _Words(), PunktSentenceTokenizer()
 
     def mean(kind: str, to_lines: Callable[[str], str] = str) -> intervals.Estimate:
         scorer = rouge_scorer.RougeScorer([kind], tokenizer=words)

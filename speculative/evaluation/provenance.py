@@ -17,7 +17,7 @@ from speculative.pipeline import Pipeline
 from speculative.text import Tokenizer
 
 _DRAFTS_WITHOUT_FILES = ("none", "copy", "random", "self")
-_PACKAGES = ("jax", "jaxlib", "flax", "sacrebleu", "rouge-score")
+_PACKAGES = ("jax", "jaxlib", "flax", "transformers", "sacrebleu", "rouge-score")
 
 
 def of_model(name: str, model: StoredModel, tokenizer: Tokenizer | None) -> Models:

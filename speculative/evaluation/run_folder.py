@@ -8,12 +8,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from speculative.errors import Error, excerpt, logger
-from speculative.evaluation import processes, schema
+from speculative.evaluation import format_1, processes, schema
 from speculative.evaluation.schema import Schema
 from speculative.io.logs import another_writer, log_in
 from speculative.io.storage import Folder, Version
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MANIFEST = "run.json"
 _ELSEWHERE = "name another output_dir."
 
@@ -37,6 +37,15 @@ class RunFolder:
 
     def __exit__(self, *exception: object) -> None:
         self._log.close()
+
+    def begun(self) -> Json:
+        """The content of run.json, or nothing for a run that has not begun."""
+
+        def read() -> Json:
+            content = self.folder.read(_MANIFEST)
+            return {} if content is None else self._parse_manifest(content)
+
+        return processes.from_first(read)
 
     def resume(self, settings: Json, defaults: Json, models: Models, record: Schema) -> list[Json]:
         """The records logged so far. A folder with other settings or models is refused.
@@ -123,14 +132,16 @@ class RunFolder:
     def _parse_manifest(self, content: bytes) -> Json:
         path = f"{self.folder}/{_MANIFEST}"
         manifest = _parse(path, content, dict)
-        if manifest.get("format") != FORMAT_VERSION:
+        if manifest.get("format") not in (1, FORMAT_VERSION):
             raise Error(
-                f"{path} is not in run format {FORMAT_VERSION}; upgrade speculative, or "
+                f"{path} is not in run format 1 or {FORMAT_VERSION}; upgrade speculative, or "
                 f"{_ELSEWHERE}"
             )
         fields = {"settings": dict, "models": schema.values(dict), "draft": str}
         if not schema.fits({"models": {}, "draft": ""} | manifest, fields):
             raise damaged(path)
+        if manifest["format"] == 1:
+            manifest["settings"] = format_1.migrated_settings(manifest["settings"])
         return manifest
 
 

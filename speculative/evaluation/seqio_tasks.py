@@ -13,12 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from speculative.engine.prompts import to_tokens
+from speculative.engine.prompts import Prompter
 from speculative.errors import Error, first_line, logger, require_extra
 from speculative.evaluation.tasks import TASKS, Dataset, Example, Task
 from speculative.io.storage import Folder
-from speculative.models.family import Config
-from speculative.options import Options, suggestion
+from speculative.options import MAX_ENCODER_INPUT, Options, suggestion
 from speculative.text import SentencePiece, Tokenizer
 
 if TYPE_CHECKING:
@@ -66,9 +65,10 @@ def use_data_folder(folder: str | None) -> None:
         seqio.set_tfds_data_dir_override(str(Folder(folder)))
 
 
-def from_tfds(
-    task: Task, limit: int | None, config: Config, tokenizer: Tokenizer | None
-) -> Dataset:
+def from_tfds(task: Task, limit: int | None, prompter: Prompter, options: Options) -> Dataset:
+    config, tokenizer = prompter.config, prompter.tokenizer
+    if options.chat:
+        raise Error("A task's chat messages are read from a file; add --input FILE.")
     if tokenizer is None:
         raise Error("The target has no tokenizer; name one with vocabulary.")
     tf, seqio = _import()
@@ -81,7 +81,7 @@ def from_tfds(
         inputs = tf.strings.join([task.prefix, text])
         return {"inputs": inputs, "reference": row[str(task.reference_field)]}
 
-    with _vocabulary(tokenizer) as vocabulary, _faults(task.tfds):
+    with _vocabulary(tokenizer, config.special.eos) as vocabulary, _faults(task.tfds):
         built = seqio.Task(
             "speculative",
             source=seqio.TfdsDataSource(task.tfds),
@@ -90,20 +90,24 @@ def from_tfds(
                 to_text, seqio.preprocessors.tokenize, seqio.preprocessors.append_eos_after_trim
             ],
         )  # fmt: skip
-        rows = _rows(built, {"inputs": task.max_input_tokens}, task.split, limit)
-    return Dataset([Example(row["inputs"].tolist(), (row["reference"].decode(),)) for row in rows])
+        rows = _rows(built, {"inputs": _input_length(prompter, options)}, task.split, limit)
+    prompts = [prompter.prompt(i, row["inputs"], options) for i, row in enumerate(rows)]
+    references = [(row["reference"].decode(),) for row in rows]
+    return Dataset(list(map(Example, prompts, references)))
+
+
+def _input_length(prompter: Prompter, options: Options) -> int:
+    """What seqio cuts to. Unless a cut was asked for, a long input stays too long to pass."""
+    return prompter.most_tokens(options) + (options.max_input_tokens is None)
 
 
 def from_registry(
-    name: str,
-    split: str,
-    limit: int | None,
-    options: Options,
-    config: Config,
-    tokenizer: Tokenizer | None,
+    name: str, split: str, limit: int | None, prompter: Prompter, options: Options
 ) -> Dataset:
     """A Mixture's tasks follow one another, with up to `limit` examples each."""
-    _, seqio = _import()
+    if options.chat:
+        raise Error(f"The task {name} makes its own token ids; leave chat out.")
+    (_, seqio), tokenizer = _import(), prompter.tokenizer
     registered = [*seqio.TaskRegistry.names(), *seqio.MixtureRegistry.names()]
     if name not in registered:
         raise Error(f"There is no task {name}; {suggestion(name, [*TASKS, *registered])}")
@@ -125,11 +129,11 @@ def from_registry(
     def example(row: Row) -> Example:
         text = row.get("targets_pretokenized")
         reference = text.decode() if isinstance(text, bytes) else decode(row["targets"])
-        tokens = to_tokens(row["inputs"], config, None, f"An example of {name}")
-        return Example(tokens, (reference,))
+        prompt = prompter.prompt(0, row["inputs"], options, f"An example of {name}")
+        return Example(prompt, (reference,))
 
-    lengths = dict.fromkeys(whole.output_features, options.max_new_tokens)
-    lengths["inputs"] = options.max_input_tokens
+    lengths = dict.fromkeys(whole.output_features, options.max_new_tokens or MAX_ENCODER_INPUT)
+    lengths["inputs"] = _input_length(prompter, options)
     with _faults(name):
         parts = {task: _rows(task, lengths, split, limit) for task in tasks}
     examples = [example(row) for rows in parts.values() for row in rows]
@@ -181,7 +185,7 @@ def _faults(what: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _vocabulary(tokenizer: Tokenizer) -> Iterator["seqio.Vocabulary"]:
+def _vocabulary(tokenizer: Tokenizer, eos: int) -> Iterator["seqio.Vocabulary"]:
     tf, seqio = _import()
     if isinstance(tokenizer, SentencePiece):
         with tempfile.NamedTemporaryFile() as file:  # seqio reads it from a path.
@@ -197,4 +201,4 @@ def _vocabulary(tokenizer: Tokenizer) -> Iterator["seqio.Vocabulary"]:
 
             return tf.ensure_shape(tf.numpy_function(encode, [text], tf.int32), [None])
 
-    yield InPython(tokenizer.size, eos_id=1)
+    yield InPython(tokenizer.size, eos_id=eos)

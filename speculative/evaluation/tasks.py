@@ -5,15 +5,18 @@ import hashlib
 import itertools
 import json
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from speculative.errors import Error, logger
 from speculative.io.inputs import Column, Content, Reading, has_fields, read_rows
 from speculative.options import Options
 
 if TYPE_CHECKING:
-    from speculative.models.family import Config
-    from speculative.text import Tokenizer
+    from speculative.engine.batching import Prompt
+    from speculative.engine.prompts import Prompter
+
+
+_NO_CHAT: dict[str, Any] = {"chat": False, "chat_template_kwargs": None}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,10 +29,14 @@ class Task:
     reference_field: str | None = None
     prefix: str = ""
     words: int | None = None  # The input is only the text's first so many.
-    chat: bool = False
-    max_input_tokens: int = Options.max_input_tokens
-    max_new_tokens: int = Options.max_new_tokens
+    max_input_tokens: int | None = None
+    max_new_tokens: int | None = None
+    keeps_system_message: bool = True  # When a chat is cut. Run folders of format 1 did not.
     metric: str | None = "bleu"
+
+    @property
+    def lengths(self) -> dict[str, Any]:
+        return {"max_input_tokens": self.max_input_tokens, "max_new_tokens": self.max_new_tokens}
 
 
 TASKS = {
@@ -49,7 +56,7 @@ TASKS = {
 
 
 class Example(NamedTuple):
-    tokens: list[int]
+    prompt: "Prompt"
     references: tuple[str, ...] = ()
     line: int | None = None  # In the input file, if there is one.
 
@@ -63,7 +70,7 @@ class Dataset(NamedTuple):
     @property
     def fingerprint(self) -> str:
         """Run folders store this, so its recipe must not change."""
-        rows = [[example.tokens, *example.references] for example in self.examples]
+        rows = [[example.prompt.tokens, *example.references] for example in self.examples]
         return hashlib.sha256(json.dumps(rows).encode()).hexdigest()
 
 
@@ -91,47 +98,44 @@ class Files(NamedTuple):
 
 
 def from_files(
-    task: Task, files: Files, limit: int | None, config: "Config", tokenizer: "Tokenizer | None"
+    task: Task, files: Files, limit: int | None, prompter: "Prompter", options: Options
 ) -> Dataset:
-    from speculative.engine.prompts import cut
-
+    tokenizer, examples = prompter.tokenizer, []
     keeps_spaces = tokenizer is not None and tokenizer.keeps_spaces
-    reading = Reading(keep_spaces=keeps_spaces, chat=task.chat, quoting=files.quoting)
-    examples, most, too_long = [], task.max_input_tokens, 0
+    reading = Reading(keep_spaces=keeps_spaces, chat=options.chat, quoting=files.quoting)
     rows = read_rows(files.columns(task), reading)
     for line, (given, *references) in itertools.islice(rows, limit):
         where = f"Line {line} of {files.input}"
         texts = tuple(text for text in references if isinstance(text, str))
         if len(texts) < len(references):
             raise Error(f"{where} has a reference that is not text; check reference_field.")
-        tokens = _encode(task, given, config, tokenizer, where)
-        too_long += len(tokens) > most
-        # As in seqio, the paper's tasks keep a long input's start, even where it is a prompt.
-        keeps_start = task.tfds and not (config.has_encoder or task.chat)
-        kept = tokens[:most] if keeps_start else cut(tokens, most, config)
-        examples.append(Example(kept, texts, line))
+        examples.append(Example(_prompt(task, given, prompter, options, where), texts, line))
 
-    def warn(count: int, fault: str) -> None:
-        if count:
-            logger.warning(
-                "%d of the %d inputs in %s %s.", count, len(examples), files.input, fault
-            )
-
-    if not task.tfds:  # The paper's tasks cut their inputs by design.
-        warn(too_long, f"were cut to {most} tokens (max_input_tokens)")
-    if tokenizer is not None:
-        unknown = sum(tokenizer.unknown in example.tokens for example in examples)
-        warn(unknown, "have characters that the vocabulary cannot represent")
+    among = f"of the {len(examples)} inputs in {files.input}"
+    if cut := sum(example.prompt.truncated for example in examples):
+        logger.info("%d %s were cut to %d tokens.", cut, among, prompter.most_tokens(options))
+    unknown = tokenizer and sum(tokenizer.unknown in e.prompt.tokens for e in examples)
+    if unknown:
+        message = "%d %s have characters that the vocabulary cannot represent."
+        logger.warning(message, unknown, among)
     return Dataset(examples)
 
 
-def _encode(
-    task: Task, given: Content, config: "Config", tokenizer: "Tokenizer | None", where: str
-) -> list[int]:
-    from speculative.engine.prompts import to_tokens
-
+def _prompt(
+    task: Task, given: Content, prompter: "Prompter", options: Options, where: str
+) -> "Prompt":
     if isinstance(given, str):
         given = task.prefix + (" ".join(given.split()[: task.words]) if task.words else given)
     elif task.prefix or task.words:
         raise Error(f"{where} is not text, which a task or a prefix needs; check field.")
-    return to_tokens(given, config, tokenizer, where, chat=task.chat)
+    prompt, most = prompter.read(0, given, options, where), prompter.most_tokens(options)
+    if task.tfds and not (prompter.config.has_encoder or options.chat):
+        # As in seqio, the paper's tasks keep a long input's start, even where it is a prompt.
+        given = given if len(prompt.tokens) <= most else prompt.tokens[:most]
+        prompt = prompt._replace(tokens=prompt.tokens[:most])
+    prompt = prompter.with_output_prefix(prompt, given, options)
+    if options.chat and task.keeps_system_message:
+        prompt = prompter.fitted(prompt, given, options, where)
+    else:  # As text, even if it was ids: seqio too puts EOS after the cut.
+        prompt = prompter.fitted(prompt, "", dataclasses.replace(options, **_NO_CHAT), where)
+    return prompter.with_limit(prompt, options, where)

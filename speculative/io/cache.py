@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import fcntl
 import functools
 import hashlib
 import os
@@ -10,11 +11,14 @@ import tempfile
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 import platformdirs
 
+from speculative.errors import logger
+
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_PARTIAL = ".partial"
 
 
 def folder(name: str) -> Path:
@@ -40,7 +44,8 @@ def writable(wanted: Path) -> Path:
     try:
         wanted.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=wanted).close()
-    except OSError:
+    except OSError as error:
+        _warn_unwritable(str(folder("")), error.strerror or "")
         wanted = Path(tempfile.mkdtemp(prefix="speculative-"))
         atexit.register(shutil.rmtree, wanted, ignore_errors=True)
     return wanted
@@ -50,15 +55,47 @@ def writable(wanted: Path) -> Path:
 def writing(path: Path) -> Iterator[BinaryIO]:
     """A file that appears at `path` only once it is whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        with open(partial := Path(scratch, path.name), "wb") as file:
-            yield file
-        partial.replace(path)
+    _clear_abandoned(path.parent)
+    with tempfile.NamedTemporaryFile(dir=path.parent, suffix=_PARTIAL, delete=False) as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield cast(BinaryIO, file)
+            file.flush()
+            os.replace(file.name, path)
+        finally:
+            Path(file.name).unlink(missing_ok=True)
+
+
+def _clear_abandoned(cached: Path) -> None:
+    """A writer that was killed holds its lock no longer."""
+    for path in cached.glob(f"*{_PARTIAL}"):
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            if path.stat().st_size:  # An empty one may be about to be locked.
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                path.unlink()
+
+
+@contextlib.contextmanager
+def if_writable() -> Iterator[None]:
+    """A cache that cannot be written costs only time."""
+    try:
+        yield
+    except OSError as error:
+        _warn_unwritable(str(folder("")), error.strerror or "")
+
+
+@functools.cache
+def _warn_unwritable(location: str, cause: str) -> None:
+    logger.warning(
+        "Cannot write to the cache %s (%s), so each start repeats some work; name another folder "
+        "in SPECULATIVE_CACHE.",
+        location, cause,
+    )  # fmt: skip
 
 
 def store(path: Path, content: bytes, limit: int) -> None:
     """Keeps `content` with its checksum, if it can. The folder stays within `limit` bytes."""
-    with contextlib.suppress(OSError):
+    with if_writable():
         with writing(path) as file:
             file.write(content + hashlib.sha256(content).digest())
         trim(path.parent, limit)

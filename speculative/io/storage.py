@@ -70,6 +70,10 @@ class Folder:
         """None if there is no such file."""
         return self.version(name).content
 
+    def exists(self, name: str) -> bool:
+        with self.faults("read", name):
+            return self.store.read(name, byte_range=slice(0, 0)).result().state == "value"
+
     def version(self, name: str) -> Version:
         with self.faults("read", name):
             found = self.store.read(os.fsencode(name)).result()
@@ -113,6 +117,13 @@ class Folder:
                 f"Cannot {verb} {self}/{name} ({store_fault(error)}); check the path, its "
                 f"permissions and {needs}, then run the command again."
             ) from error
+
+
+def write_file(path: str | os.PathLike[str], content: str | bytes) -> None:
+    """A failure leaves an earlier file whole. A link is followed."""
+    folder, name = os.path.split(os.path.realpath(path))
+    encoded = content.encode(errors="backslashreplace") if isinstance(content, str) else content
+    Folder(folder).write(name, encoded)
 
 
 def read_file(location: str) -> bytes | None:

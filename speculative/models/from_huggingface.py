@@ -13,11 +13,12 @@ from speculative.checkpoints.tensors import NamedTensors, Tensor, Transposed, ar
 from speculative.errors import Error
 from speculative.models import registry
 from speculative.models.family import Config, Public
-from speculative.models.parameters import EMBEDDING, Parameter
+from speculative.models.parameters import EMBEDDING, OUTPUT, Parameter
 from speculative.models.settings import Settings
 from speculative.models.stored import StoredModel, Weights
 from speculative.text import Tokenizer, folder_tokenizer
 
+CONFIG_FILES = ("config.json", "adapter_config.json")
 _OTHER_MODEL = "see docs/checkpoints.md for what is supported"
 _MERGE = "merge it with PEFT's merge_and_unload, and name the merged model"
 _ONE_MODEL = "use the files of one whole model"
@@ -33,9 +34,10 @@ _FORCED_KEYS = ("forced_bos_token_id", "forced_eos_token_id")
 
 
 class HuggingFaceModel(StoredModel):
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, revision: str | None = None) -> None:
         self.name = name
-        self._files = self._base = ModelFiles(name)
+        self._files = self._base = ModelFiles(name, revision)
+        self._files.find(*CONFIG_FILES)  # Fixes the commit.
         stored = self._files.read_json("config.json")
         self._adapter = self._files.read_json("adapter_config.json")
         if self._adapter is not None:
@@ -47,6 +49,11 @@ class HuggingFaceModel(StoredModel):
         if stored is None:
             raise Error(
                 f"{self._base.name} has no config.json; give a Hugging Face or T5X checkpoint."
+            )
+        if self._base is not self._files and stored.get("quantization_config"):
+            raise Error(
+                f"The base model of {name}, {self._base.name}, is a quantized copy; name the "
+                "unquantized one in base_model_name_or_path, in the adapter's adapter_config.json."
             )
         self._stored, self.revision = stored, self._files.revision
         self._weight_files = [WeightFiles(self._base, MODEL_FILES)]
@@ -67,10 +74,10 @@ class HuggingFaceModel(StoredModel):
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
         """An adapter's own, if it was saved with one."""
-        own = folder_tokenizer(self._files.find, self._stored)
+        own = folder_tokenizer(self._files, self._typed_config)
         if own is not None or self._base is self._files:
             return own
-        return folder_tokenizer(self._base.find, self._stored)
+        return folder_tokenizer(self._base, self._typed_config)
 
     @property
     def generation_config(self) -> Json:
@@ -78,12 +85,18 @@ class HuggingFaceModel(StoredModel):
             return self._generation
         return {key: self._stored[key] for key in _GENERATION_KEYS if key in self._stored}
 
+    @property
+    def _typed_config(self) -> Json:
+        return registry.with_model_type(self._stored)
+
     def _open_weights(self) -> Weights:
         config, named = self.config, NamedTensors(self._weight_files[0].tensors())
         tensors: dict[str, Tensor] = {}
         with self._refusing(_ONE_MODEL):
             for name, parameter in config.parameters.items():
                 copies = [tensor for tensor in map(named.get, parameter.stored) if tensor]
+                if not copies and name == EMBEDDING and (output := config.parameters[OUTPUT]).tied:
+                    copies = [tensor for tensor in map(named.get, output.stored) if tensor]
                 if not copies and not parameter.tied:
                     raise ValueError(f"it lacks the tensor {parameter.stored[0]}")
                 tensors[name] = _one_of(copies or [tensors[EMBEDDING]], parameter)
@@ -100,6 +113,9 @@ class HuggingFaceModel(StoredModel):
     def _fingerprint(self) -> str:
         settings = json.dumps([self._stored, self._adapter, self.special], sort_keys=True)
         return " ".join([settings, *(files.fingerprint() for files in self._weight_files)])
+
+    def _stamp(self) -> str:
+        return " ".join(files.stamp() for files in self._weight_files)
 
     def _is_same_source(self, public: Public) -> bool:
         return "/" in public.name
@@ -142,11 +158,13 @@ def _check_shapes(config: Config, tensors: dict[str, Tensor]) -> None:
 
 
 def _adapted(config: Config, base: dict[str, Tensor], adapter: lora.Adapter) -> Weights:
-    """As in PEFT, a change to a tied embedding leaves the output matrix alone, and the reverse."""
+    """As in PEFT, a tied embedding and output matrix share only their trainable tokens."""
     tensors = {}
+    embedding = config.parameters[EMBEDDING].stored
     for name, parameter in config.parameters.items():
         inputs_first = not parameter.transposed and parameter.kind != "vector"
-        copies = [adapter.apply(stored, base[name], inputs_first) for stored in parameter.stored]
+        sharing = embedding if name == EMBEDDING or parameter.tied else ()
+        copies = [adapter.apply(s, base[name], inputs_first, sharing) for s in parameter.stored]
         changed = [copy for copy in copies if copy is not base[name]]
         tensors[name] = _one_of(changed or copies, parameter)
     adapter.require_all_applied()

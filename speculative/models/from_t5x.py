@@ -8,7 +8,8 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from speculative.checkpoints.t5x import gin_setting, latest_step
+from speculative.checkpoints.steps import T5X_STEPS
+from speculative.checkpoints.t5x import gin_setting
 from speculative.checkpoints.tensors import InMemory, Tensor
 from speculative.errors import Error
 from speculative.io.storage import Folder
@@ -43,7 +44,7 @@ class T5xModel(StoredModel):
 
     @functools.cached_property
     def _step(self) -> Folder:
-        return latest_step(Folder(self._public.location if self._public else self.name))
+        return T5X_STEPS.latest(Folder(self._public.location if self._public else self.name))
 
     def _open_weights(self) -> Weights:
         from speculative.checkpoints.t5x_arrays import ChunkedTensor, open_arrays

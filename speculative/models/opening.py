@@ -4,10 +4,11 @@ import os
 import re
 from typing import TypeVar
 
-from speculative.checkpoints.t5x import holds_t5x, latest_step
+from speculative.checkpoints.steps import T5X_STEPS, TRAINER_STEPS
+from speculative.checkpoints.t5x import holds_t5x
 from speculative.errors import Error
 from speculative.io.storage import Folder, is_remote
-from speculative.models.from_huggingface import HuggingFaceModel
+from speculative.models.from_huggingface import CONFIG_FILES, HuggingFaceModel
 from speculative.models.from_t5x import T5xModel
 from speculative.models.stored import StoredModel
 from speculative.models.t5 import T5X_CHECKPOINTS
@@ -20,18 +21,23 @@ _KEYWORDS = ("auto", "none", "copy", "random", "self", *KERNELS, *DTYPES)
 _LIKE_A_SHORT_NAME = re.compile(r"(flan_|m|um|by)?t5_\w+")
 
 
-def open_model(name: str) -> StoredModel:
+def open_model(name: str, revision: str | None = None) -> StoredModel:
     """A local folder wins over a short name or a hub name that is spelt the same."""
+    is_folder = os.path.isdir(os.path.expanduser(name))
+    if revision is not None and (is_folder or is_remote(name) or name in T5X_CHECKPOINTS):
+        raise Error(f"revision is for a model on the hub, which {name} is not; leave it out.")
     if is_remote(name):
         return T5xModel(name)
-    if os.path.isdir(os.path.expanduser(name)):
-        folder = Folder(name)
-        return T5xModel(str(folder)) if holds_t5x(folder) else HuggingFaceModel(name)
+    if is_folder:
+        if holds_t5x(folder := Folder(name)):
+            return T5xModel(str(folder))
+        step = _trainer_step(folder)
+        return HuggingFaceModel(name if step is folder else str(step))
     if name in T5X_CHECKPOINTS:
         return T5xModel(name)
     if _LIKE_A_SHORT_NAME.fullmatch(name):
         raise Error(f"There is no public checkpoint {name}; {suggestion(name, T5X_CHECKPOINTS)}")
-    return HuggingFaceModel(name)
+    return HuggingFaceModel(name, revision)
 
 
 def pinned(name: T) -> T | str:
@@ -46,6 +52,11 @@ def pinned(name: T) -> T | str:
     if path in _KEYWORDS or not (exists or is_remote(path)):
         return name
     folder = Folder(path)
-    if folder.remote or holds_t5x(folder):
-        folder = latest_step(folder)
-    return f"{folder}{name.removeprefix(path)}"
+    step = T5X_STEPS.latest(folder) if folder.remote or holds_t5x(folder) else _trainer_step(folder)
+    return f"{step}{name.removeprefix(path)}"
+
+
+def _trainer_step(folder: Folder) -> Folder:
+    """The final model, if transformers' Trainer has saved one beside its steps."""
+    has_model = any(os.path.exists(f"{folder}/{name}") for name in CONFIG_FILES)
+    return folder if has_model else TRAINER_STEPS.latest(folder)

@@ -10,6 +10,8 @@ import numpy as np
 
 from speculative import kernels, progress
 from speculative.checkpoints.tensors import Index, Tensor, is_bfloat16
+from speculative.decoding.rules import FAULTS, Fault
+from speculative.errors import Error
 from speculative.kernels import Backend, Matrix
 from speculative.models.family import Config
 from speculative.models.parameters import Parameter, Params, rounded_bits
@@ -75,6 +77,9 @@ def _place_whole(
     parameter: Parameter, tensor: Tensor, backend: Backend, bits: int | None
 ) -> Matrix:
     array = tensor.read()
+    # Rounding would turn a NaN into a number, and the output would be wrong without a sign.
+    if backend.integer_bits and not np.isfinite(array).all():
+        raise Error(FAULTS[Fault.NOT_NUMBERS])
     if parameter.kind == "matrix":
         return backend.matrix_store(bits)(array)
     dtype = float_dtype(parameter, backend)

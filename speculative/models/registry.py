@@ -17,9 +17,17 @@ FAMILIES: tuple[type[Config], ...] = (T5Config, Gpt2Config, LlamaConfig)
 _OTHER_HEAD = re.compile(r"For(?!ConditionalGeneration|CausalLM)[A-Z]|EncoderModel")
 
 
+def with_model_type(stored: Json) -> Json:
+    """Some configs name only their class, such as UMT5ForConditionalGeneration."""
+    classes = stored.get("architectures")
+    if stored.get("model_type") or not (isinstance(classes, list) and classes):
+        return stored
+    return stored | {"model_type": re.split("For|LMHead|WithLMHead", str(classes[0]))[0].lower()}
+
+
 def read_config(stored: Json, generation: Json | None = None) -> Config:
     """From config.json and generation_config.json. Raises ValueError if it cannot be followed."""
-    settings = Settings(stored)
+    settings = Settings(with_model_type(stored))
     by_type = {model_type: family for family in FAMILIES for model_type in family.model_types}
     family = settings.choice("model_type", by_type)
     for architecture in map(str, settings.get("architectures", list, [])):

@@ -40,7 +40,7 @@ def load_or_read(identity: str, table: Table, read: Callable[[], Params]) -> Par
         return _load(path, table)
     params = read()
     if SMALLEST_BYTES <= device_bytes(params) <= DISK_BYTES // 2:
-        with contextlib.suppress(OSError):
+        with cache.if_writable():
             _save(path, params)
             cache.trim(path.parent, DISK_BYTES)
     return params

@@ -104,7 +104,7 @@ class StoredModel(abc.ABC):
         config, tensors = self.weights
         read = functools.partial(reading.read_params, self.name, config, tensors, backend, bits)
         if backend.native and (bits or backend.integer_bits):
-            identity = f"{self.fingerprint()} {config} {backend.dtype} {bits}"
+            identity = f"{self.fingerprint()} {self._stamp()} {config} {backend.dtype} {bits}"
             read = functools.partial(saved_weights.load_or_read, identity, config.parameters, read)
         del self.weights  # Open tensors may hold memory.
         return LoadedModel(read(), config, backend)
@@ -114,6 +114,10 @@ class StoredModel(abc.ABC):
         return LoadedModel(
             reading.abstract_params(self.config, backend, bits), self.config, backend
         )
+
+    def _stamp(self) -> str:
+        """Tells apart local copies of the weights that `fingerprint` takes to be the same."""
+        return ""
 
     @abc.abstractmethod
     def _open_weights(self) -> Weights: ...

@@ -21,8 +21,9 @@ def estimate_alpha(
     The measuring loop's buffers cannot grow, so they are sized from the `longest` output seen,
     and not from a length limit that may be huge.
     """
-    limit = min(options.max_new_tokens, _LENGTH_MARGIN * longest)
-    options = dataclasses.replace(options, max_new_tokens=limit)
+    most = max(_LENGTH_MARGIN * longest, options.min_new_tokens)
+    prompts = [p._replace(default_limit=min(p.limit(options), most)) for p in prompts]
+    options = dataclasses.replace(options, max_new_tokens=None)
     meter, rows, tokens = AlphaMeter([pipeline]), [], 0
     with progress.bar("Measuring α", ALPHA_TOKENS) as advance:
         for batch in in_turn(prompts, pipeline.engine.target):

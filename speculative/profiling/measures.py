@@ -58,7 +58,8 @@ class AlphaMeter:
             decoder = BatchDecoder(engine.programs, target, Choice(meter), batch, options)
             decoder.finish()
             # A draft is never asked for the last token before the length limit.
-            found = [row.measures[: options.max_new_tokens - 1] for row in decoder.rows]  # type: ignore[index]
+            limits = (prompt.limit(options) for prompt in batch.prompts)
+            found = [row.measures[: n - 1] for row, n in zip(decoder.rows, limits, strict=True)]  # type: ignore[index]
             yield Overlaps(np.stack([row.sum(0) for row in found]), np.array([*map(len, found)]))
 
 

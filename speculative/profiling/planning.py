@@ -1,52 +1,72 @@
 """Whether a pair fits on a TPU slice, by compiling the real programs for it from shapes."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
 
-from speculative import loading, theory
+from speculative import generation_config, loading, theory
 from speculative.decoding.costs import USUAL_ALPHA
 from speculative.decoding.protocols import cost_of
 from speculative.engine.batching import Batch, Prompt
 from speculative.engine.engine import Engine
 from speculative.engine.placement import Devices
+from speculative.engine.prompts import Prompter
 from speculative.hardware import tpus
 from speculative.models.loaded import device_bytes
-from speculative.options import Options
+from speculative.models.opening import open_model
+from speculative.models.stored import StoredModel
+from speculative.options import Options, placement_of
 from speculative.profiling import estimates
+from speculative.target import as_name
 
 Report = dict[str, Any]
 
-
-def outline_job(devices: Devices, load: dict[str, Any], options: Options) -> tuple[Engine, Batch]:
-    """An engine without weights, and a full batch of the longest inputs."""
-    engine = loading.outline(devices, **load)
-    length = min(options.max_input_tokens, engine.target.max_positions - 1)
-    prompts = [Prompt(index, [0] * length, False) for index in range(options.batch_size or 1)]
-    (batch,) = engine.batches(prompts, len(prompts))
-    return engine, batch
+_USUAL_LENGTHS = {"max_input_tokens": 512, "max_new_tokens": 256}
 
 
-def plan(
-    tpu: tpus.Slice, load: dict[str, Any], options: Options, alpha: float | None = None
-) -> Report:
-    report, engine, batch = _fit(tpu, load, options)
+class Workload(NamedTuple):
+    target: StoredModel
+    draft: loading.DraftChoice
+    placement: dict[str, Any]
+    options: Options
+
+    @classmethod
+    def of(cls, load: dict[str, Any], given: dict[str, Any]) -> Self:
+        """No tokenizer is opened, since a public T5X checkpoint's would need a connection."""
+        stored = open_model(as_name("target", load["target"]), load.get("revision"))
+        lengths = {name: given.get(name) or usual for name, usual in _USUAL_LENGTHS.items()}
+        own = stored.generation_config
+        options = generation_config.follow(given | lengths, own, stored.has_encoder)
+        placement = placement_of(load)
+        return cls(stored, load.get("draft", "auto"), placement, options)
+
+    def outline(self, devices: Devices) -> tuple[Engine, Batch]:
+        """An engine without weights, and a full batch of the longest inputs."""
+        engine = loading.outline(devices, self.target, self.draft, **self.placement)
+        length = Prompter(self.target.config, None).most_tokens(self.options)
+        prompts = [Prompt(i, [0] * length, False) for i in range(self.options.batch_size or 1)]
+        (batch,) = engine.batches(prompts, len(prompts))
+        return engine, batch
+
+
+def plan(tpu: tpus.Slice, work: Workload, alpha: float | None = None) -> Report:
+    report, engine, batch = _fit(tpu, work)
     alpha = USUAL_ALPHA if alpha is None else alpha
-    report["estimate"] = _estimate(tpu, engine, batch, options, alpha, report["fits"])
+    report["estimate"] = _estimate(tpu, engine, batch, work.options, alpha, report["fits"])
     if not report["fits"]:
-        free = load | {"model_parallel": None}
+        free = work._replace(placement=work.placement | {"model_parallel": None})
         larger = (s for s in tpus.SLICES if s.family == tpu.family and s.chips >= tpu.chips)
-        untried = (s for s in larger if s != tpu or load.get("model_parallel"))
-        fitting = (s.name for s in untried if _fit(s, free, options)[0]["fits"])
+        untried = (s for s in larger if s != tpu or work.placement.get("model_parallel"))
+        fitting = (s.name for s in untried if _fit(s, free)[0]["fits"])
         report["smallest_slice"] = next(fitting, None)
     return report
 
 
-def _fit(tpu: tpus.Slice, load: dict[str, Any], options: Options) -> tuple[Report, Engine, Batch]:
-    chip = tpu.chip
+def _fit(tpu: tpus.Slice, work: Workload) -> tuple[Report, Engine, Batch]:
+    chip, options = tpu.chip, work.options
     devices = Devices(tpus.devices(tpu), chip.memory // chip.devices, present=False)
-    engine, batch = outline_job(devices, load, options)
+    engine, batch = work.outline(devices)
     target, choice = engine.target, engine.choose(batch, options)
     assert target.backend.layout is not None
     held = {id(array): array for array in jax.tree.leaves((target, engine.drafter))}
@@ -64,6 +84,8 @@ def _fit(tpu: tpus.Slice, load: dict[str, Any], options: Options) -> tuple[Repor
         "mesh": dict(target.backend.layout.mesh.shape),
         "dtype": target.backend.dtype,
         "batch_size": options.batch_size or 1,
+        "max_input_tokens": len(batch.prompts[0].tokens),
+        "max_new_tokens": options.max_new_tokens,
         "draft": choice.draft,
         "gamma": choice.decoder.gamma,
         "draft_nodes": getattr(choice.decoder, "nodes", 0),
@@ -103,7 +125,7 @@ def _estimate(
             engine, batch, dataclasses.replace(options, gamma=0), tpu.chip
         )
         step, block = plain.target_pass, own.target_pass + gamma * own.draft_step
-        count = options.max_new_tokens
+        count = batch.prompts[0].limit(options)
         found |= {
             "basis": "the TPU compiler's cycles, for each input; not measured",
             "compiler_seconds": estimates.by_name(own, plain, engine, tpu.chip),

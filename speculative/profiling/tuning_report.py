@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from speculative.errors import one_line, shortened
+from speculative.io.storage import write_file
 from speculative.profiling.intervals import Estimate
 from speculative.profiling.tuning import Trial, Tuning
 
@@ -60,7 +61,7 @@ def write_table(tunings: Sequence[Tuning], path: Path) -> None:
         writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
         writer.writeheader()
         writer.writerows(rows)
-    path.write_text(text.getvalue(), "utf-8", "backslashreplace")
+    write_file(path, text.getvalue())
 
 
 def _row(tuning: Tuning, trial: Trial) -> Row:
@@ -120,7 +121,7 @@ def write_chart(tunings: Sequence[Tuning], path: Path) -> None:
     legend = figure.legend(handles.values(), labels, loc="outside lower center", frameon=False)
     for label in legend.get_texts():
         label.set_parse_math(False)  # A draft's name may hold dollar signs.
-    path.write_bytes(render(figure, path.suffix[1:].lower()))
+    write_file(path, render(figure, path.suffix[1:].lower()))
 
 
 def _ends(estimate: Estimate) -> tuple[float, float]:

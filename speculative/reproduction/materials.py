@@ -7,17 +7,16 @@ from collections.abc import Mapping, Sequence
 from speculative.drafters.ngram import NgramDrafter
 from speculative.drafters.ngram_table import NgramTable
 from speculative.engine.batching import Prompt
-from speculative.engine.prompts import to_tokens
 from speculative.errors import Error
 from speculative.evaluation import evaluating, provenance, seqio_tasks, tasks
 from speculative.evaluation.run_folder import Json, Models
 from speculative.evaluation.tasks import Dataset, Example
-from speculative.loading import load_pipelines, open_target
-from speculative.models.stored import StoredModel
+from speculative.loading import load_pipelines
+from speculative.options import Options
 from speculative.pipeline import Pipeline
 from speculative.profiling.measures import AlphaMeter
 from speculative.reproduction.setting import DIALOG, NGRAMS, TASKS, Scale, chat_prompts
-from speculative.text import Tokenizer
+from speculative.target import Target
 
 _MOST_EXAMPLES = 6000  # Read from a task's data, which bounds the time to tokenize it.
 
@@ -26,10 +25,15 @@ class Materials:
     """Tasks go by the paper's names. Half of a task's rows are decoded; n-grams count the rest."""
 
     def __init__(
-        self, scale: Scale, files: Mapping[str, str | None], vocabulary: str | None, placement: Json
+        self,
+        scale: Scale,
+        files: Mapping[str, str | None],
+        vocabulary: str | None,
+        revision: str | None,
+        placement: Json,
     ) -> None:
         self.scale, self._files, self._placement = scale, files, placement
-        self._vocabularies = {scale.target: vocabulary}
+        self._choices = {scale.target: (vocabulary, revision)}
         self._open = functools.cache(self._open_target)
         self.data = functools.cache(self._read)
         # One target is in memory at a time, with its drafts and what measures them.
@@ -59,8 +63,7 @@ class Materials:
         target, names = self.scale.target_of(task), list(dict.fromkeys(drafts.values()))
         if (key := (target, *names)) not in self._loaded:
             self._loaded, self._meters = {}, {}
-            vocabulary = self._vocabularies.get(target)
-            loaded = load_pipelines(target, names, vocabulary=vocabulary, **self._placement)
+            loaded = load_pipelines(self._open(target), names, **self._placement)
             self._loaded[key] = list(loaded)
         return {label: self._loaded[key][names.index(name)] for label, name in drafts.items()}
 
@@ -73,9 +76,9 @@ class Materials:
         return self._meters[task]
 
     def _ngrams(self, task: str, pipeline: Pipeline) -> list[Pipeline]:
-        config, tokenizer = pipeline.engine.target.config, pipeline.tokenizer
+        config = pipeline.engine.target.config
         held_out = self.data(task).examples[len(self.prompts(task)) :]
-        texts = [to_tokens(e.references[0], config, tokenizer, "A reference") for e in held_out]
+        texts = [pipeline.prompter.tokens(e.references[0], "A reference") for e in held_out]
         start = (config.special.start,) if config.has_encoder else ()
         found = []
         for order, name in enumerate(NGRAMS, 1):
@@ -83,23 +86,20 @@ class Materials:
             found.append(pipeline.with_drafter(NgramDrafter.from_table(table), name))
         return found
 
-    def _open_target(self, target: str) -> tuple[StoredModel, Tokenizer | None]:
-        return open_target(target, self._vocabularies.get(target))
+    def _open_target(self, target: str) -> Target:
+        return Target.open(target, *self._choices.get(target, ()))
 
     def _read(self, task: str) -> Dataset:
-        model, tokenizer = self._open(self.scale.target_of(task))
+        prompter = self._open(self.scale.target_of(task)).prompter
         if task == DIALOG:
-            encode = functools.partial(
-                to_tokens, config=model.config, tokenizer=tokenizer, chat=True
-            )
-            return Dataset([Example(encode(text, label="A prompt")) for text in chat_prompts()])
+            chat = Options(chat=True)
+            return Dataset([Example(prompter.prompt(0, text, chat)) for text in chat_prompts()])
         spec, path = tasks.TASKS[TASKS[task]], self._files[task]
+        options = Options(**spec.lengths)
         if path:
-            data = tasks.from_files(
-                spec, tasks.Files(path), _MOST_EXAMPLES, model.config, tokenizer
-            )
+            data = tasks.from_files(spec, tasks.Files(path), _MOST_EXAMPLES, prompter, options)
         else:
-            data = seqio_tasks.from_tfds(spec, _MOST_EXAMPLES, model.config, tokenizer)
+            data = seqio_tasks.from_tfds(spec, _MOST_EXAMPLES, prompter, options)
         if len(data.examples) < 2:
             raise Error(f"{path or spec.tfds} has fewer than two examples; give a longer file.")
         random.Random(0).shuffle(data.examples)

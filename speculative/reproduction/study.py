@@ -185,7 +185,7 @@ class Study:
 
 def _is_calls(value: object) -> bool:
     return isinstance(value, int) and 0 < value <= max(
-        t.max_new_tokens for t in tasks.TASKS.values()
+        t.max_new_tokens or 0 for t in tasks.TASKS.values()
     )
 
 
@@ -215,9 +215,12 @@ def _measure_parts(task: str, pipeline: Pipeline, batch: Batch) -> Json:
 def _options(
     task: str, temperature: int, gamma: int | str = 0, verifier: str = "token", draft_nodes: int = 0
 ) -> Options:
-    """By default the paper's own method: a chain of draft tokens, verified by Algorithm 1."""
+    """By default the paper's own method: a chain of draft tokens, verified by Algorithm 1.
+
+    A checkpoint's generation config is never read, so the settings are the paper's alone.
+    """
     if task == DIALOG:
-        limit = setting.DIALOG_TOKENS
+        limit: int | None = setting.DIALOG_TOKENS
     else:
         limit = tasks.TASKS[setting.TASKS[task]].max_new_tokens
     return Options(

@@ -1,105 +1,110 @@
-"""Lays out a conversation with a model's own chat template."""
+"""A conversation, checked and ready for a chat template."""
 
-import dataclasses
-import datetime
-import functools
-import json
+import bisect
+import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, NoReturn, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
-from speculative.errors import Error, first_line
+from speculative.errors import Error
 
-if TYPE_CHECKING:
-    import jinja2
-
-Message: TypeAlias = Mapping[str, object]
-Messages: TypeAlias = str | Sequence[Message]  # A string is one message from the user.
+Message: TypeAlias = Mapping[str, Any]
+# One message from the user, a list of messages, or such a list in `messages` beside its `tools`.
+ChatInput: TypeAlias = str | Sequence[Message] | Mapping[str, Any]
 
 _EXAMPLE = '[{"role": "user", "content": "Hello"}]'
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # Names for one thing.
+_INSTRUCTING_ROLES = ("system", "developer")
 
 
-@dataclasses.dataclass
-class ChatTemplate:
-    """`find_source` runs on first use, as it may ask the hub. Templates name `special_tokens`."""
+class Conversation(NamedTuple):
+    messages: list[Message]
+    variables: Mapping[str, Any]  # For the template, such as `tools`.
 
-    find_source: Callable[[], str | None] = lambda: None
-    special_tokens: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    @classmethod
+    def parse(cls, given: ChatInput, variables: Mapping[str, Any] | None = None) -> Self:
+        """An input's own variables win over the others."""
+        variables = dict(variables or {})
+        if isinstance(given, Mapping):
+            variables |= {k: v for k, v in given.items() if k in ("tools", "documents") and v}
+            given = given.get("messages", ())
+        messages = [{"role": "user", "content": given}] if isinstance(given, str) else given
+        if not isinstance(messages, list | tuple) or not messages:
+            raise Error(f"A chat input is a text or a list of messages; give one like {_EXAMPLE}.")
+        return cls([_checked(m, number) for number, m in enumerate(messages, 1)], variables)
 
-    def render(self, messages: Messages) -> str:
-        conversation, template = _conversation(messages), self._template
-        unused = {"tools": None, "documents": None}
-        try:
-            text = template.render(
-                self.special_tokens, messages=conversation, add_generation_prompt=True, **unused
-            )
-        except Exception as error:  # A template is a program, and can raise anything.
-            raise Error(
-                f"The model's chat template fails on these messages ({first_line(error)}); check "
-                "their roles and their order."
-            ) from error
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise Error("A message is not valid Unicode; give it as UTF-8.") from error
-        return text
+    @property
+    def is_continued(self) -> bool:
+        """Whether the output goes on with the last message, as in transformers' pipeline."""
+        is_assistant = self.messages[-1]["role"] == "assistant"
+        usual = is_assistant and not self.variables.get("add_generation_prompt")
+        return bool(self.variables.get("continue_final_message", usual))
 
-    @functools.cached_property
-    def _template(self) -> "jinja2.Template":
-        import jinja2
-
-        if not (source := self.find_source()):
-            raise Error("The target has no chat template; leave out chat, or use a chat model.")
-        try:
-            return _sandbox().from_string(source)
-        except jinja2.TemplateSyntaxError as error:
-            raise Error(
-                f"Line {error.lineno} of the model's chat template is wrong ({first_line(error)}); "
-                "correct it, or leave out chat."
-            ) from error
+    def with_parts_joined(self) -> Self:
+        return self._replace(messages=[_with_parts_joined(message) for message in self.messages])
 
 
-def _conversation(messages: Messages) -> list[Message]:
-    if isinstance(messages, str):
-        return [{"role": "user", "content": messages}]
-    if not isinstance(messages, list | tuple) or not messages:
-        raise Error(f"A chat input is a text or a list of messages; give one like {_EXAMPLE}.")
-    return [_message(message, number) for number, message in enumerate(messages, 1)]
+def is_conversation(given: object) -> bool:
+    if isinstance(given, Mapping):
+        return "messages" in given
+    return isinstance(given, list | tuple) and any(isinstance(m, Mapping) for m in given)
 
 
-def _message(given: object, number: int) -> Message:
-    """Checked, and as transformers hands it to a template."""
+def cut_conversation(
+    chat: Conversation, encode: Callable[[Conversation], list[int]], most: int
+) -> list[int]:
+    """Drops the oldest turns, and then the start of the user's last message.
+
+    The system message stays, as does whatever the template writes first and last.
+    """
+    roles = [message["role"] for message in chat.messages]
+    first_turn = next((i for i, role in enumerate(roles) if role not in _INSTRUCTING_ROLES), 0)
+    system = chat.messages[:first_turn]
+    starts = [i for i, role in enumerate(roles) if role == "user"] or [first_turn]
+
+    def from_turn(start: int) -> list[int]:
+        return encode(chat._replace(messages=system + chat.messages[start:]))
+
+    fitting = bisect.bisect_left(starts, True, key=lambda start: len(from_turn(start)) <= most)
+    if fitting < len(starts):
+        return from_turn(starts[fitting])
+
+    # What two different messages have in common is the template's.
+    one, other = (
+        encode(chat._replace(messages=[*system, {"role": "user", "content": text}]))
+        for text in ("a", "b")
+    )
+    tokens = from_turn(starts[-1])
+    head = shared_length(tokens, one, other)
+    least = head + 1 + shared_length(one[::-1], other[::-1])
+    if most < least:
+        raise Error(
+            f"The system message and the chat template leave no room in {most} tokens; raise "
+            f"--max_input_tokens to at least {least}."
+        )
+    return tokens[:head] + tokens[head - most :]
+
+
+def shared_length(*sequences: Sequence[int]) -> int:
+    """Of their common start."""
+    return len(os.path.commonprefix(sequences))  # type: ignore[arg-type]
+
+
+def _checked(given: object, number: int) -> Message:
     fields = given.items() if isinstance(given, Mapping) else ()
     message = {key: value for key, value in fields if value is not None}
     content = message.get("content", "" if "tool_calls" in message else None)
-    if not (isinstance(message.get("role"), str) and isinstance(content, str)):
+    is_text = isinstance(content, str) or (
+        isinstance(content, list | tuple) and all(map(_is_text_part, content))
+    )
+    if not (isinstance(message.get("role"), str) and is_text):
         raise Error(f"Message {number} needs a role and a content, both text, as in {_EXAMPLE}.")
-    if reasoning := [message[key] for key in _REASONING_KEYS if key in message]:
-        message = {"thinking": reasoning[0]} | message | {"reasoning_content": reasoning[0]}
     return message
 
 
-def _sandbox() -> "jinja2.Environment":
-    """A template comes with a downloaded model, so it may reach and change nothing."""
-    from jinja2 import ext, nodes, parser, sandbox
+def _is_text_part(part: object) -> bool:
+    return isinstance(part, Mapping) and isinstance(part.get("text"), str)
 
-    class Generation(ext.Extension):
-        """`{% generation %}` marks the assistant's words for training, and changes no text."""
 
-        tags = {"generation"}
-
-        def parse(self, parser: parser.Parser) -> nodes.Node:
-            next(parser.stream)
-            return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
-
-    def raise_exception(message: str) -> NoReturn:
-        raise ValueError(message)
-
-    environment = sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[Generation, ext.loopcontrols]
-    )
-    # Jinja's own filter escapes HTML and sorts keys, which models were not trained on.
-    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    environment.globals["raise_exception"] = raise_exception
-    environment.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
-    return environment
+def _with_parts_joined(message: Message) -> Message:
+    if isinstance(content := message.get("content", ""), str):
+        return message
+    return {**message, "content": "".join(part["text"] for part in content)}

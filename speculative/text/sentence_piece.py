@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from speculative.text.tokenizer import SENTINEL, Tokenizer
+from speculative.text.tokenizer import SENTINEL, Tokenizer, byte_of
 
 ModelProto: TypeAlias = Any  # Protobuf makes the class at run time.
 T5_SENTINELS = 100
@@ -17,12 +17,6 @@ def parse_model(content: bytes) -> ModelProto:
     if not model.pieces:
         raise ValueError("it has no pieces")
     return model
-
-
-def byte_of(piece: str) -> bytes | None:
-    """The byte that a piece such as `<0x0A>` stands for."""
-    is_byte = len(piece) == len("<0x0A>") and piece.startswith("<0x") and piece.endswith(">")
-    return bytes.fromhex(piece[3:-1]) if is_byte else None
 
 
 class SentencePiece(Tokenizer):
@@ -42,9 +36,16 @@ class SentencePiece(Tokenizer):
         self.content: bytes = model.SerializeToString()
         self._processor = sentencepiece.SentencePieceProcessor()
         self._processor.load_from_serialized_proto(self.content)
-        self.pieces = [entry.piece for entry in model.pieces]
+        self._pieces = [entry.piece for entry in model.pieces]
         self._has_encoder = has_encoder
-        self.unknown = self._processor.unk_id()
+
+    @property
+    def pieces(self) -> list[str]:
+        return self._pieces
+
+    @property
+    def unknown(self) -> int:
+        return self._processor.unk_id()
 
     def encode(self, text: str) -> list[int]:
         return self._processor.encode(text)

@@ -6,21 +6,55 @@ import hashlib
 import re
 from collections.abc import Sequence
 
-from speculative.text.chat import ChatTemplate, Messages
+from speculative.errors import Error
+from speculative.text import spaces
+from speculative.text.chat import Conversation
 
 SENTINEL = re.compile(r"<extra_id_\d+>")  # T5's marks for gaps in a text.
+_BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")
 
-# What transformers' clean_up_tokenization_spaces closes up, in its order.
-_LOOSE = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
-_MAY_BECOME_LOOSE = re.compile(r" [ 'nvr]*\Z")
+
+def byte_of(piece: str) -> bytes | None:
+    """The byte that a piece such as `<0x0A>` stands for."""
+    return bytes.fromhex(piece[3:-1]) if _BYTE_PIECE.fullmatch(piece) else None
 
 
 class Tokenizer(abc.ABC):
-    pieces: list[str]  # Each id's name in the vocabulary.
-    added: frozenset[int] = frozenset()  # Ids of tokens that are matched whole, special or not.
-    unknown: int | None  # The id that stands for text outside the vocabulary.
-    cleans_up_spaces = False
-    chat_template: ChatTemplate = ChatTemplate()
+    @property
+    @abc.abstractmethod
+    def pieces(self) -> list[str]:
+        """Each id's name in the vocabulary."""
+
+    @property
+    @abc.abstractmethod
+    def unknown(self) -> int | None:
+        """The id that stands for text outside the vocabulary."""
+
+    @property
+    def added(self) -> frozenset[int]:
+        """Ids of tokens that are matched whole, special or not."""
+        return frozenset()
+
+    @property
+    def hidden(self) -> frozenset[int]:
+        """Ids of special tokens that a text can spell, and that an output's text leaves out."""
+        return frozenset()
+
+    @property
+    def eos(self) -> int | None:
+        """The id that ends a turn of a chat."""
+        return None
+
+    @property
+    def has_chat_template(self) -> bool:
+        return False
+
+    @property
+    def cleans_up_spaces(self) -> bool:
+        return False
+
+    def wait(self) -> None:  # noqa: B027
+        """Returns once it has loaded, or raises the Error that kept it from loading."""
 
     @property
     def size(self) -> int:
@@ -34,31 +68,38 @@ class Tokenizer(abc.ABC):
     def encode_input(self, text: str) -> list[int]:
         """Ids as a model reads them, with the BOS or EOS that transformers or seqio adds."""
 
-    def encode_chat(self, messages: Messages) -> list[int]:
-        """Ids of a conversation, up to where the assistant's answer begins."""
-        return self.encode(self.chat_template.render(messages))
+    def encode_chat(self, chat: Conversation) -> list[int]:
+        """Ids of a conversation, up to where the assistant's answer begins or goes on."""
+        raise Error("The target has no chat template; leave out chat, or use a chat model.")
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Without the space that SentencePiece puts before the start of a text."""
+        newline, joined = self.encode("\n"), self.encode(f"\n{text}")
+        return joined[len(newline) :] if joined[: len(newline)] == newline else self.encode(text)
 
     def lacks_characters_of(self, text: str, tokens: Sequence[int]) -> bool:
         """Whether the unknown token is among a text's ids, and was not spelt out in it."""
         unknown = self.unknown
         return unknown is not None and tokens.count(unknown) > text.count(self.pieces[unknown])
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        """Text with sentinels, but no other special token and no id past the vocabulary."""
-        return self._clean_up(self._join(tokens))
+    def decode(self, tokens: Sequence[int], continues: bool = False) -> str:
+        """Text with sentinels, but no other special token and no id past the vocabulary.
 
-    def decode_settled(self, tokens: Sequence[int]) -> str:
+        Text that `continues` another keeps its first space.
+        """
+        text = self._join_behind_a_word(tokens) if continues else self._join(tokens)
+        return spaces.clean_up(text) if self.cleans_up_spaces else text
+
+    def decode_settled(self, tokens: Sequence[int], continues: bool = False) -> str:
         """The part of an unfinished output's text that no later token can change."""
-        text = self._join(tokens).rstrip("\ufffd")  # A character whose last bytes are to come.
-        return self._clean_up(_MAY_BECOME_LOOSE.sub("", text)) if self.cleans_up_spaces else text
+        text = self._join_behind_a_word(tokens) if continues else self._join(tokens)
+        text = text.rstrip("\ufffd")  # A character whose last bytes are to come.
+        return spaces.clean_up_settled(text) if self.cleans_up_spaces else text
 
     def token_bytes(self) -> list[bytes]:
         """Each id's text in the middle of an output, before any clean-up of spaces."""
-        # A first token loses its leading space, so each one is decoded behind a word.
-        word = next(token for token in range(self.size) if self._join([token]).isalnum())
-        start = len(self._join([word]))
         return [
-            self._raw_bytes(token) or self._join([word, token])[start:].encode()
+            self._raw_bytes(token) or self._join_behind_a_word([token]).encode()
             for token in range(self.size)
         ]
 
@@ -67,7 +108,7 @@ class Tokenizer(abc.ABC):
         """Whether spaces around a text change its ids."""
         return self.encode(" a ") != self.encode("a")
 
-    @property
+    @functools.cached_property
     def strips_first_space(self) -> bool:
         """Whether an output loses the space that its first token begins with."""
         return not self._join(self.encode(" a")).startswith(" ")
@@ -99,10 +140,16 @@ class Tokenizer(abc.ABC):
             fingerprints.append(digest.hexdigest())
         return fingerprints
 
-    def _clean_up(self, text: str) -> str:
-        for loose in _LOOSE if self.cleans_up_spaces else ():
-            text = text.replace(loose, loose.strip())
-        return text
+    @functools.cached_property
+    def _word(self) -> tuple[int, str]:
+        """A token that is no part of a character, and its text."""
+        whole = (token for token in range(self.size) if not byte_of(self.pieces[token]))
+        return next((token, text) for token in whole if (text := self._join([token])).isalnum())
+
+    def _join_behind_a_word(self, tokens: Sequence[int]) -> str:
+        """A first token would lose its leading space."""
+        token, text = self._word
+        return self._join([token, *tokens])[len(text) :]
 
     @abc.abstractmethod
     def _join(self, tokens: Sequence[int]) -> str:

@@ -11,7 +11,7 @@ from speculative.hardware import tpus
 tpus.compile_only()
 
 from speculative.engine.placement import Devices  # noqa: E402
-from speculative.profiling.planning import outline_job  # noqa: E402
+from speculative.profiling.planning import Workload  # noqa: E402
 
 INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%\S+ = (\(.*?\)|\S+) ([\w-]+)\(", re.M)
 
@@ -43,9 +43,10 @@ def sizes(body, *operations):
 for case in map(json.loads, sys.argv[1:]):
     arguments = flags.parse(case, plan.FLAGS, "")
     tpu = tpus.find(arguments.flags["tpu"])
-    load, options = settings.resolve(arguments)
-    engine, batch = outline_job(Devices(tpus.devices(tpu), tpu.chip.memory, False), load, options)
-    text = engine.batch_decoder(batch, options).compile()[1].as_text()
+    calls = settings.read(arguments)
+    work = Workload.of(calls["load"], calls["generate"])
+    engine, batch = work.outline(Devices(tpus.devices(tpu), tpu.chip.memory, False))
+    text = engine.batch_decoder(batch, work.options).compile()[1].as_text()
     # A copy inside a fusion is never stored, but a collective inside one still runs.
     body, whole = in_loop(text, fused=False), in_loop(text, fused=True)
     facts = {

@@ -19,6 +19,7 @@ from tests import tiny
 NAMES = [
     "t5", "flan", "early_flan", "mt5", "umt5", "byt5", "ul2", "codet5", "gpt2", "gpt2_untied",
     "llama3", "older_llama", "qwen2", "qwen3", "t5_lora", "gpt2_lora", "llama_lora",
+    "saved_modules_lora", "tokens_lora", "tied_tokens_lora", "t5_tokens_lora",
 ]  # fmt: skip
 QUICK_ON_XLA = ("umt5", "gpt2", "llama3")
 

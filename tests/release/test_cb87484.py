@@ -40,6 +40,7 @@ QUICK = ("controls", "chat")
 FORMER_DEFAULTS = {
     "long_input": ("t5", LONG, {"max_input_tokens": 512, "max_new_tokens": 256}),
     "long_answer": ("llama", TALK, {"max_new_tokens": 256}),
+    "saved_settings": ("t5_beams", TEXTS[0], {"generation_config": "none", "max_new_tokens": 256}),
 }
 RUNS = {
     "6091618": ["--task=wmt_ende", "--temperature=1", "--gamma=2"],

@@ -7,4 +7,6 @@ from speculative.text import folder_tokenizer
 @functools.cache
 def tokenizer_of(name):
     files = ModelFiles(str(name))
-    return folder_tokenizer(files.find, read_json(files.find("config.json")))
+    tokenizer = folder_tokenizer(files, read_json(files.find("config.json")))
+    tokenizer.wait()
+    return tokenizer

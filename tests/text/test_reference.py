@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from speculative.text.chat import Conversation
 from tests.text.opening import tokenizer_of
 
 OLDER = ["t5", "t5_added_tokens_json", "t5_declared", "mt5", "byt5", "codet5", "gpt2",
@@ -36,7 +37,7 @@ def test_ids_in_and_text_out_are_transformers(saved, hub, name):
     for tokens, text in reference["outputs"]:
         assert tokenizer.decode(tokens) == text, tokens
     for messages, tokens in reference["chats"]:
-        assert tokenizer.encode_chat(messages) == tokens, messages
+        assert tokenizer.encode_chat(Conversation.parse(messages)) == tokens, messages
 
 
 def test_every_stored_reference_is_checked(saved):

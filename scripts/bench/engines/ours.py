@@ -6,18 +6,25 @@ from typing import Any
 from bench.engines import Engine, Rows, timed
 from speculative import Generator, Result
 from speculative.loading import load_pipeline
+from speculative.target import Target
+
+# As every peer is run: the same samples each time, and nothing from the checkpoint.
+_PINNED: dict[str, Any] = {"seed": 0, "generation_config": "none"}
+_FIRST_BLOCK_LIMIT = 256
 
 
 class Runner(Engine):
     packages = ("jax", "flax")
 
-    def __init__(self, **settings: Any) -> None:
-        pipeline = load_pipeline(**settings)
+    def __init__(self, target: str, **settings: Any) -> None:
+        pipeline = load_pipeline(Target.open(target), **settings)
         self._generator, self._programs = Generator(pipeline), pipeline.engine.programs
         self._results: list[Result] = []
 
     def generate(self, inputs: Rows, limit: int) -> Rows:
-        self._results = self._generator.generate(inputs, max_new_tokens=limit, **self.options)
+        self._results = self._generator.generate(
+            inputs, max_new_tokens=limit, **_PINNED | self.options
+        )
         return [result.tokens for result in self._results]
 
     def decode(self, inputs: Rows, limit: int, warm: bool = True, **options: Any) -> dict[str, Any]:
@@ -32,7 +39,8 @@ class Runner(Engine):
 
     def first_token(self, inputs: Rows) -> float:
         """A whole first block, which is what a user waits for."""
-        return self._timed(lambda: next(self._generator.stream(inputs[0]), None))[1]
+        keywords = _PINNED | {"max_new_tokens": _FIRST_BLOCK_LIMIT}
+        return self._timed(lambda: next(self._generator.stream(inputs[0], **keywords), None))[1]
 
     def compile_seconds(self) -> float:
         return self._programs.seconds

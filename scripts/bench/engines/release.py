@@ -16,7 +16,8 @@ class Runner(Engine):
         self._generator, self._seconds = speculative.load(**settings), 0.0
 
     def generate(self, inputs: Rows, limit: int) -> Rows:
-        results = self._generator.generate(inputs, max_new_tokens=limit, **self.options)
+        options = {"seed": 0} | self.options
+        results = self._generator.generate(inputs, max_new_tokens=limit, **options)
         self._seconds = sum(result.seconds for result in results)
         return [result.tokens for result in results]
 

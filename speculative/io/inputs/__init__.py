@@ -41,7 +41,7 @@ def read_rows(columns: Sequence[Column], reading: Reading = _USUAL) -> Iterator[
     files = [read_file(path, fields[path], reading) for path in paths]
 
     def joined() -> Iterator[Row]:
-        for parts in _in_step(files, paths):
+        for parts in _in_step([map(_blank_if_empty, file) for file in files], paths):
             contents = {path: iter(part.contents) for path, part in zip(paths, parts, strict=True)}
             is_blank = not any(part.contents for part in parts)
             found = () if is_blank else tuple(next(contents[c.path], "") for c in columns)
@@ -50,6 +50,12 @@ def read_rows(columns: Sequence[Column], reading: Reading = _USUAL) -> Iterator[
     if reading.keep_blank_lines:
         return (Row(line, contents or ("",) * len(columns)) for line, contents in joined())
     return _without_blanks(joined(), display_name(paths[0]), reading, warns=len(columns) == 1)
+
+
+def _blank_if_empty(row: Row) -> Row:
+    """Whatever its other fields hold."""
+    is_empty = all(isinstance(content, str) and not content.strip() for content in row.contents)
+    return Row(row.line, ()) if is_empty else row
 
 
 def _in_step(files: Sequence[Iterator[Row]], paths: Sequence[str]) -> Iterator[list[Row]]:

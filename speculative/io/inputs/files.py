@@ -28,10 +28,11 @@ _UNPACKERS: dict[str, Callable[..., object]] = {
 _FORMATS = {
     ".json": "json", ".jsonl": "json", ".ndjson": "json", ".csv": "table", ".tsv": "table",
     ".parquet": "parquet", ".sgm": "sgml", ".sgml": "sgml", ".xml": "sgml",
+    ".tmx": "sgml",
 }  # fmt: skip
 # An object, or a list of objects, strings, lists or ids. A sentence that opens with [ is none.
 _JSON_OPENING = re.compile(r'\s*(\{\s*("|$)|\[\s*([{"\[]|$)|\[[\d\s,]+\]\s*$)')
-_SGML_OPENING = re.compile(r"\s*<(src|ref|tst)set\b", re.IGNORECASE)
+_SGML_OPENING = re.compile(r"\s*<((src|ref|tst)set|\?xml|tmx|dataset)\b", re.IGNORECASE)
 
 
 def display_name(path: str) -> str:
@@ -109,7 +110,7 @@ def _read_text(file: TextFile, path: str, fields: Fields, reading: Reading) -> I
 
         return json_rows.read(pieces, first, file.name, fields, reading)
     if kind == "sgml":
-        return sgml.read(text.whole_lines(pieces, file.name), file.name, len(fields))
+        return sgml.read(text.whole_lines(pieces, file.name), file.name, fields)
     return text.read(text.whole_lines(pieces, file.name), len(fields), reading)
 
 

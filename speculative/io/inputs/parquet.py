@@ -22,7 +22,7 @@ def read(file: io.BufferedReader, name: str, fields: Fields, reading: Reading) -
 
     try:
         table = pyarrow.parquet.ParquetFile(file, buffer_size=BUFFER_BYTES, pre_buffer=False)
-        columns = _columns(table.schema_arrow.names, fields)
+        columns = _columns(table.schema_arrow.names, fields, ["tools"] * reading.chat)
         _require_short_values(table.metadata, columns, name)
         batches = table.iter_batches(_ROWS_AT_ONCE, columns=columns, use_threads=False)
         rows = (row for batch in batches for row in batch.to_pylist())
@@ -37,7 +37,7 @@ def read(file: io.BufferedReader, name: str, fields: Fields, reading: Reading) -
         ) from error
 
 
-def _columns(names: list[str], fields: Fields) -> list[str]:
+def _columns(names: list[str], fields: Fields, optional: list[str]) -> list[str]:
     """The columns that hold the fields; all of them if one is missing, for the message."""
 
     def holding(field: str | None) -> list[str]:
@@ -45,7 +45,8 @@ def _columns(names: list[str], fields: Fields) -> list[str]:
         return [name for name in names if path.startswith(f"{name.strip().casefold()}.")]
 
     found = [holding(field) for field in fields]
-    return [name for name in names if not all(found) or any(name in some for some in found)]
+    wanted = {name for some in (*found, *map(holding, optional)) for name in some}
+    return [name for name in names if not all(found) or name in wanted]
 
 
 def _require_short_values(metadata: "FileMetaData", columns: Sequence[str], name: str) -> None:

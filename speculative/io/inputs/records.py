@@ -10,7 +10,7 @@ MAX_LENGTH = 1_000_000  # Characters in a line, a cell or a JSON value.
 QUOTINGS = ("csv", "none")
 
 Message = dict[str, object]  # A turn of a chat, with its role.
-Content = str | list[int] | list[Message]
+Content = str | list[int] | list[Message] | dict[str, object]  # The last has messages and tools.
 Fields = Sequence[str | None]  # None stands for a row's only field.
 
 
@@ -37,6 +37,10 @@ class Reading:
     def warn(self, message: str) -> None:
         if self.warns:
             logger.warning("%s", message)
+
+    def note(self, message: str) -> None:
+        if self.warns:
+            logger.info("%s", message)
 
     def trimmed(self, text: str) -> str:
         return text if self.keep_spaces else text.strip()

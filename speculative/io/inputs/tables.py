@@ -29,7 +29,7 @@ def read(
         return
     header, columns = table_header.find(splits, name, fields, reading)
     if splits[0].number < header.number:
-        reading.warn(f"The header of {name} is on line {header.number}; skipping what is above it.")
+        reading.note(f"The header of {name} is on line {header.number}; skipping what is above it.")
 
     header_text = next((line.text for line in head if line.number == header.number), "")
     is_spaced = not reading.keep_spaces or f"{header.delimiter} " in header_text
@@ -54,7 +54,7 @@ def read(
         if not any(names):
             yield Row(number, ())
         elif names == header.cells and sum(map(bool, names)) > 1:  # As in joined files.
-            reading.warn(f"Line {number} of {name} repeats the header; skipping it.")
+            reading.note(f"Line {number} of {name} repeats the header; skipping it.")
         elif len(cells) <= max(columns) or any(names[len(header.cells) :]):
             raise Error(
                 f"Line {number} of {name} has {len(cells)} cells, and the table has "

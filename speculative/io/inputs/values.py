@@ -13,7 +13,14 @@ def contents(row: object, fields: Fields, reading: Reading, where: str) -> tuple
     """The row's content in each field, or nothing if all of it is empty."""
     if isinstance(row, dict) and all(cell in ("", None) for cell in row.values()):
         return ()
-    return tuple(_checked(_pick(row, field, where), reading, where) for field in fields)
+    if reading.chat and isinstance(row, dict) and _children(row, "messages"):
+        fields = [field or "messages" for field in fields]
+    first, *others = (_pick(row, field, where) for field in fields)
+    # A missing input is a blank one. A missing reference would spoil a score.
+    found = [_checked(value, reading, where) for value in ("" if first is None else first, *others)]
+    if reading.chat and (tools := next(iter(_children(row, "tools")), None)):
+        found[0] = {"messages": found[0], "tools": tools}
+    return tuple(found)
 
 
 def is_message(value: object) -> bool:
@@ -86,6 +93,8 @@ def _checked(value: object, reading: Reading, where: str) -> Content:
             if reading.chat:
                 return cast(Content, value)
             remedy = "add --chat to read a list of messages"
+        elif all(isinstance(item, dict) and "from" in item for item in value):  # ShareGPT's.
+            remedy = "give each message a role and a content, in place of from and value"
         elif all(isinstance(item, str | dict) for item in value):
             remedy = "pick one of its items by ending field with a number, counted from 0"
     raise Error(f"{where} holds {'null' if value is None else excerpt(value)}; {remedy}.")

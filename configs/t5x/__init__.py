@@ -1,0 +1,1 @@
+"""Gin opens a packaged file only if its folder is a regular package."""

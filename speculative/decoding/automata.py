@@ -1,0 +1,90 @@
+"""An automaton over bytes that finds any of several phrases."""
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+
+# The other states each stand for the beginning of a phrase. `AT_START` is left to the caller.
+AT_START, FOUND, EMPTY = 0, 1, 2
+_BYTES = 256
+_MOST_SHRINKING = 3  # Bytes that a clean-up can turn into one.
+
+
+class Automaton(NamedTuple):
+    transitions: np.ndarray  # [states, bytes]
+    has_found: np.ndarray  # [states]: whether a text that ends there holds a phrase.
+    longest: int  # The bytes that a phrase can span.
+
+    @classmethod
+    def of(cls, phrases: Sequence[bytes]) -> Self:
+        """Aho and Corasick's, which takes linear time to build."""
+        children: list[dict[int, int]] = [{} for _ in range(EMPTY + 1)]
+        for phrase in phrases:
+            state = EMPTY
+            for byte in phrase[:-1]:
+                if byte not in children[state]:
+                    children[state][byte] = len(children)
+                    children.append({})
+                if (state := children[state][byte]) == FOUND:  # It begins with another phrase.
+                    break
+            else:
+                children[state][phrase[-1]] = FOUND
+
+        table = np.full((len(children), _BYTES), EMPTY, np.int16)
+        table[FOUND] = FOUND
+        waiting = collections.deque([(EMPTY, EMPTY)])  # With the state of its longest suffix.
+        while waiting:
+            state, suffix = waiting.popleft()
+            table[state] = table[suffix]
+            for byte, child in children[state].items():
+                if (fallback := table[state, byte]) != FOUND:
+                    table[state, byte] = child
+                    if child != FOUND:
+                        waiting.append((child, fallback))
+        return cls(table, np.arange(len(table)) == FOUND, max(map(len, phrases)))
+
+    def behind(self, clean_up: Callable[[str], str], open_ends: Sequence[str]) -> "Automaton":
+        """One that reads a text, and finds the phrases in `clean_up(text)`.
+
+        `open_ends`, the empty one first, are those that the next bytes may still change. A new
+        state is an old one together with such an end, which the old automaton has not yet read.
+        """
+        count = len(self.transitions)
+
+        def after(text: str) -> np.ndarray:
+            states = np.arange(count)
+            for byte in text.encode("latin-1"):
+                states = self.transitions[states, byte]
+            return states
+
+        table = np.empty((len(open_ends), count, _BYTES), np.int32)
+        for place, end in enumerate(open_ends):
+            for byte in range(_BYTES):
+                settled, new_end = _settle(end + chr(byte), clean_up, open_ends)
+                table[place, :, byte] = open_ends.index(new_end) * count + after(settled)
+        has_found = np.concatenate([after(clean_up(end)) == FOUND for end in open_ends])
+        merged = _merged(table.reshape(-1, _BYTES), has_found)
+        return Automaton(*merged, _MOST_SHRINKING * self.longest)
+
+
+def _settle(text: str, clean_up: Callable[[str], str], open_ends: Sequence[str]) -> tuple[str, str]:
+    """The cleaned text before its longest open end, and that end."""
+    splits = ((clean_up(text[:i]), text[i:]) for i in range(len(text) + 1))
+    return next((a, b) for a, b in splits if b in open_ends and a + clean_up(b) == clean_up(text))
+
+
+def _merged(table: np.ndarray, has_found: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """States that behave alike become one, since each costs a row as long as the vocabulary."""
+    while True:
+        numbers: dict[object, int] = {}
+        keys = (
+            state if state <= EMPTY else (found, row.tobytes())
+            for state, (found, row) in enumerate(zip(has_found, table, strict=True))
+        )
+        renamed = np.array([numbers.setdefault(key, len(numbers)) for key in keys])
+        if len(numbers) == len(table):
+            return table.astype(np.int16), has_found
+        _, kept = np.unique(renamed, return_index=True)
+        table, has_found = renamed[table[kept]], has_found[kept]

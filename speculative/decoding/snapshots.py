@@ -1,0 +1,76 @@
+"""Tells when a user's function or object has changed, so that its compiled program is stale."""
+
+import gc
+import numbers
+import sys
+import types
+from collections.abc import Hashable, Iterable, Iterator
+
+import numpy as np
+import xxhash
+
+# Their code stays as it is while a program runs, and their objects' inner state is not a setting.
+_LIBRARIES = {*sys.stdlib_module_names, "flax", "gin", "jax", "jaxlib", "numpy", "speculative"}
+_CONTAINERS = {"argparse", "builtins", "collections", "functools", "types"}
+
+
+class _Same:
+    """Equal for one and the same object. It keeps that alive, so that its id is not reused."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.value is self.value
+
+
+def snapshot(root: object) -> Hashable:
+    """Of all that it can read: attributes, closures, and the globals that its code names."""
+    found: list[Hashable] = []
+    waiting, seen = [root], {}
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, str | bytes | numbers.Number | None):
+            found.append(repr(value))
+        elif isinstance(value, np.ndarray):
+            found.append((value.shape, value.dtype, xxhash.xxh3_64_digest(value.tobytes())))
+        elif id(value) not in seen:
+            seen[id(value)] = value
+            parts = list(_parts(value))
+            found.append(len(parts) if isinstance(value, dict | list | tuple) else _Same(value))
+            waiting += parts
+    return tuple(found)
+
+
+def _parts(value: object) -> Iterable[object]:
+    if isinstance(value, dict):
+        return [*value, *value.values()]
+    if isinstance(value, types.FunctionType):
+        named = () if _is_library(value.__globals__.get("__name__")) else _globals_of(value)
+        return [value.__closure__, value.__defaults__, value.__kwdefaults__, *named]
+    if isinstance(value, type):
+        return () if _is_library(value.__module__) else [*vars(value).values(), *value.__bases__]
+    if isinstance(value, types.ModuleType | types.BuiltinFunctionType):
+        return ()
+    module = type(value).__module__
+    return gc.get_referents(value) if module in _CONTAINERS or not _is_library(module) else ()
+
+
+def _globals_of(function: types.FunctionType) -> Iterator[object]:
+    names = sorted(_names_in(function.__code__))
+    for value in (function.__globals__[name] for name in names if name in function.__globals__):
+        yield value
+        if isinstance(value, types.ModuleType) and not _is_library(value.__name__):
+            yield from (vars(value)[name] for name in names if name in vars(value))
+
+
+def _names_in(code: types.CodeType) -> set[str]:
+    inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return set(code.co_names).union(*map(_names_in, inner))
+
+
+def _is_library(module: object) -> bool:
+    return str(module).partition(".")[0] in _LIBRARIES
