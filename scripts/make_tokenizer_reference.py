@@ -48,6 +48,7 @@ TEMPLATE = """{{ bos_token }}
 {% endfor %}
 {% if add_generation_prompt and tools is none %}<|im_start|>assistant
 {% endif %}"""
+AS_TEXT = {"add_generation_prompt": True, "sanitize_control_tokens": True}
 SENTINELS = [f"<extra_id_{i}>" for i in range(100)]
 
 
@@ -147,7 +148,7 @@ def write(folder: Path, model_type: str, settings: dict[str, Any], files: dict[s
 def fine_tune(source: Path, folder: Path) -> None:
     """Adds tokens and saves over a copy, so that the older files stay beside the new ones."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
-    word = AddedToken("covid", single_word=source.name != "byt5")  # Refused for ByT5.
+    word = AddedToken("covid", single_word=source.name != "byt5")  # It needs spaces.
     tokenizer.add_tokens(["<dose>", "two words", word])
     extra = AddedToken("[X]", lstrip=True, rstrip=True, special=True)
     tokenizer.add_special_tokens({"sep_token": "<sep>", "mask_token": extra})
@@ -194,7 +195,7 @@ def reference(name: str | Path, count: int) -> dict[str, Any]:
             [ids, tokenizer.decode([i for i in ids if i not in hidden])] for ids in outputs
         ],
         "chats": [
-            [chat, tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]]
+            [chat, tokenizer.apply_chat_template(chat, **AS_TEXT)["input_ids"]]
             for chat in (chats if tokenizer.chat_template else ())
         ],
     }

@@ -14,7 +14,6 @@ from speculative.drafters.registry import open_draft
 from speculative.engine import placement
 from speculative.engine.engine import Engine
 from speculative.engine.placement import Devices
-from speculative.hardware import host
 from speculative.kernels import Backend
 from speculative.models import sharding
 from speculative.models.stored import StoredModel
@@ -32,7 +31,6 @@ def load_pipeline(target: Target, draft: DraftChoice = "auto", **keywords: Any) 
 
 def load_pipelines(target: Target, drafts: Sequence[DraftChoice], **how: Any) -> Iterator[Pipeline]:
     """A pipeline for each draft, all sharing one copy of the target."""
-    host.require_unforked()
     options.check_placement(**how)
     stored, tokenizer = target
     named = [open_named(draft, stored.name, tokenizer) for draft in drafts]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 from speculative import generation_config
 from speculative.engine.prompts import Prompter
 from speculative.errors import excerpt, logger
+from speculative.hardware import host
 from speculative.models.opening import open_model
 from speculative.models.stored import StoredModel
 from speculative.options import Options, require
@@ -21,6 +22,7 @@ class Target(NamedTuple):
 
     @classmethod
     def open(cls, name: Name, vocabulary: Name | None = None, revision: str | None = None) -> Self:
+        host.require_unforked()
         is_text = revision is None or (isinstance(revision, str) and revision != "")
         require("revision", revision, is_text, "a branch, a tag or a commit, as text")
         stored = open_model(as_name("target", name), revision)

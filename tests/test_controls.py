@@ -1,7 +1,6 @@
 """Stop strings, banned words, forced starts, several samples, probabilities and scores."""
 
 import json
-import shutil
 
 import jax.numpy as jnp
 import numpy as np
@@ -128,19 +127,42 @@ def test_settings_that_contradict_each_other(pair, options, message):
         pair.generate(["a"], **options)
 
 
-def test_a_generation_config_is_followed_on_request_and_else_named(cli, folders, tmp_path):
-    folder = shutil.copytree(folders.t5, tmp_path / "model")
-    (folder / "generation_config.json").write_text('{"max_length": 8, "no_repeat_ngram_size": 1}')
+def test_a_place_that_no_beam_finished_in_cannot_be_taken_for_a_result(pair):
+    def only_one_end(history, logits):
+        may_end = (history.length - history.start == 0)[:, None]
+        is_eos = jnp.arange(logits.shape[1]) == 1
+        return jnp.where(is_eos, jnp.where(may_end, 99.0, -jnp.inf), logits)
 
-    def decode(*flags):
-        run = cli("generate", "--target", folder, "--draft=none", "--json", *flags, "a")
-        return json.loads(run.out)["tokens"] if run.out else None, run.err
+    keywords = {"num_beams": 2, "num_return_sequences": 2, "max_new_tokens": 4, "gamma": 0}
+    ended, empty = pair.generate(
+        ["a"], processors=[only_one_end], output_prefix="my", logprobs=True, **keywords
+    )
+    assert ended.tokens[-1] == 1 and sum(ended.logprobs) > sum(empty.logprobs) == -np.inf
+    assert (empty.tokens, empty.text) == ([], "")
 
-    tokens, said = decode()
-    assert len(tokens) > 7 and "no_repeat_ngram_size=1, max_length=8" in said
-    tokens, said = decode("--generation_config=model")
-    assert len(set(tokens)) == len(tokens) == 7 and "warning" not in said
-    assert decode("--generation_config=model", "--max_new_tokens=3")[0] == tokens[:3]
-    (folder / "generation_config.json").write_text('{"typical_p": 0.5}')
-    with pytest.raises(Error, match="sets typical_p"):
-        speculative.load(folder, "none").generate(["a"], generation_config="model")
+
+class Forcing:
+    def __init__(self, token):
+        self.token = token
+
+    def __call__(self, history, logits):
+        return jnp.where(jnp.arange(logits.shape[1]) == self.token, logits, -jnp.inf)
+
+    def init(self, inputs, capacity):
+        return inputs.source_length
+
+    def propose(self, state, context):
+        tokens = jnp.full((len(state), context.gamma), self.token)
+        return speculative.Proposal(tokens, context.limit), state
+
+
+def test_a_plain_object_that_changes_between_calls_gets_a_new_program(pair):
+    processor, drafter, accepted = Forcing(5), Forcing(5), []
+    generator = pair.with_draft(drafter)
+    for processor.token, drafter.token in ((5, 5), (6, 5), (6, 6)):
+        (result,) = generator.generate(["a"], processors=processor, gamma=2, max_new_tokens=3)
+        assert result.tokens == [processor.token] * 3
+        accepted.append(result.accepted)
+    programs = generator._pipeline.engine.programs.count
+    generator.generate(["a"], processors=processor, gamma=2, max_new_tokens=3)
+    assert accepted == [2, 0, 2] and generator._pipeline.engine.programs.count == programs

@@ -137,9 +137,13 @@ def test_short_of_memory_the_default_still_decodes(folders, monkeypatch):
 
 
 def test_one_line_says_that_a_large_batch_switched_drafting_off(folders, caplog):
+    caplog.set_level("INFO", "speculative")
     generator = speculative.load(folders.t5, folders.t5)
     results = generator.generate(["a"] * 128, max_new_tokens=2, batch_size=64)
     assert results[0].draft == "none" and caplog.text.count("Drafting is off: 64 rows") == 1
+    assert [record.levelname for record in caplog.records] == ["INFO"]
+    generator.with_draft(folders.t5).generate(["a"] * 50, max_new_tokens=2, batch_size=64)
+    assert "Drafting is off: 50 rows" in caplog.text  # Without the rows that only fill the batch.
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ def test_samples_of_a_real_network_follow_its_distribution(pair, verifier):
     truth = toy.enumerate_outputs(
         lambda prefix: score(np.int32([[0, *prefix, 0, 0][:3]]))[len(prefix)], 3, **sampling
     )
-    options = {"gamma": 2, "max_new_tokens": 3, "batch_size": 500, "verifier": verifier}
+    options = {"gamma": 2, "max_new_tokens": 3, "batch_size": 500, "verifier": verifier, "seed": 0}
     results = pair.generate([source] * 4000, **options, **sampling)
     assert toy.p_value([tuple(result.tokens) for result in results], truth) > toy.SIGNIFICANT
 
@@ -84,7 +84,7 @@ def test_rows_that_outgrow_or_outlast_their_batch_are_unchanged(
     folders, load, monkeypatch, profile, kernels
 ):
     generator = load(folders.t5, f"{folders.t5_draft}+copy", kernels=kernels)
-    options = {"temperature": 9.0, "max_new_tokens": 600, "batch_size": 16, "gamma": 2}
+    options = {"temperature": 9.0, "seed": 0, "max_new_tokens": 600, "batch_size": 16, "gamma": 2}
     expected = tokens(generator.generate(["a fox"] * 16, **options))
     profile(first_capacity=16)
     monkeypatch.setattr(batch_decoder, "BLOCKS_BEFORE_COMPACTING", 1)
@@ -114,7 +114,7 @@ def test_stragglers_move_to_a_smaller_batch(folders, load, monkeypatch):
 
 
 def test_a_huge_length_limit_allocates_nothing_for_it(pair):
-    (result,) = pair.generate(["a fox"], temperature=50.0, max_new_tokens=10**9)
+    (result,) = pair.generate(["a fox"], temperature=50.0, seed=0, max_new_tokens=10**9)
     assert result.finish_reason == "eos" and result.tokens[-1] == 1
 
 
@@ -124,6 +124,7 @@ def test_empty_text_and_an_empty_list(pair):
 
 
 def test_a_long_input_is_cut_before_eos_is_added(pair, caplog):
+    caplog.set_level("INFO", "speculative")
     text = tiny.TEXTS[-1]
     (cut,) = pair.generate([text], max_input_tokens=6, **SAMPLED)
     (same,) = pair.generate([np.array([*pair._pipeline.tokenizer.encode(text)[:5], 1])], **SAMPLED)
@@ -132,10 +133,11 @@ def test_a_long_input_is_cut_before_eos_is_added(pair, caplog):
 
 
 def test_gpt2_stops_at_its_last_position_and_says_so(folders, load, caplog):
-    fits, cut = load(folders.gpt2, folders.gpt2_draft).generate([[65] * 40, [66] * 60], gamma=3)
+    generator, prompts = load(folders.gpt2, folders.gpt2_draft), [[65] * 40, [66] * 60]
+    fits, cut = generator.generate(prompts, gamma=3, max_input_tokens=512)
     assert (len(fits.tokens), fits.finish_reason, fits.truncated) == (8, "length", False)
     assert (len(cut.tokens), cut.truncated) == (1, True)
-    assert "fills the model's 48 positions" in caplog.text
+    assert "the last of the model's 48 positions" in caplog.text
 
 
 def test_a_stream_joins_up_to_the_result(pair):
@@ -172,7 +174,7 @@ def test_lenience_is_reported(pair):
 
 
 def test_a_result_renders_itself_escaped_and_can_be_pickled(pair):
-    (result,) = pair.generate(["a fox"], gamma=3, temperature=9.0, **SHORT)
+    (result,) = pair.generate(["a fox"], gamma=3, temperature=9.0, seed=0, **SHORT)
     assert "<extra_id" in result.text and "<extra_id" not in (page := result._repr_html_())
     assert page.count("\n") + 1 == result.target_calls and "line-through" in page
     assert pickle.loads(pickle.dumps(result)) == result
@@ -180,7 +182,7 @@ def test_a_result_renders_itself_escaped_and_can_be_pickled(pair):
 
 def test_a_draft_with_fewer_logits(folders, load, tmp_path):
     draft = Path(tiny.write_t5(tmp_path / "draft", vocab_size=tiny.T5_VOCAB - 4))
-    options = {"temperature": 9.0, "max_new_tokens": 60, "gamma": 2}
+    options = {"temperature": 9.0, "max_new_tokens": 60, "gamma": 2, "seed": 0}
     results = speculative.load(folders.t5, draft).generate(tiny.TEXTS, **options)
     assert tokens(results) == tokens(load(folders.t5, "none").generate(tiny.TEXTS, **options))
     assert max(map(max, tokens(results))) >= tiny.T5_VOCAB - 4

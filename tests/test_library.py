@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import speculative
-from speculative import Error, Proposal
+from speculative import Error, Proposal, exactness
 from tests import processes, tiny, toy
 
 ONE = np.ones(1, np.int32)
@@ -119,3 +119,29 @@ def test_a_mistake_is_named_with_the_shape_that_was_expected(target, options, me
     with pytest.raises(Error, match=message):
         target = target or toy.scripted(SCRIPT)
         speculative.decode(target, None, START, max_new_tokens=4, eos=1, **options)
+
+
+class FromTheEncoder:
+    needs_states = True
+
+    def init(self, inputs, capacity):
+        return inputs.source_length
+
+    def propose(self, state, context):
+        evidence = context.encoder_output[:, 0] + context.hidden_states[:, 0]
+        tokens = jnp.repeat(evidence.argmax(-1)[:, None], context.gamma, 1)
+        return speculative.Proposal(tokens, context.limit), state
+
+
+@pytest.mark.slow
+def test_a_drafter_that_reads_the_target_s_states_is_exact_alone_and_in_a_cascade():
+    middle = speculative.ModelDrafter(exactness.toy_model(1, 4, 5))
+    for drafter in (FromTheEncoder(), speculative.Cascade(FromTheEncoder(), middle, gamma=2)):
+        found = speculative.check_exactness(drafter, samples=20_000)
+        assert found.exact and found.tokens_per_call > 1
+
+
+def test_a_model_in_place_of_a_drafter_gets_a_short_message(folders, load):
+    generator = load(folders.t5, "none")
+    with pytest.raises(speculative.Error, match="^draft is a LoadedModel; .{,200}$"):
+        generator.with_draft(generator.target)

@@ -78,7 +78,7 @@ def write_llama(folder, noise=0.0, **changes):
         "max_position_embeddings": 1024, "eos_token_id": 256, "bos_token_id": 256,
     }  # fmt: skip
     name = _write(folder, stored | changes, noise)
-    (folder / "chat_template.jinja").write_text("{{ messages[-1].content[:20] }}>")
+    (folder / "chat_template.jinja").write_text("{{ messages[-1].content[:20] }}{{ mood }}>")
     return _with_byte_tokenizer(folder, name)
 
 

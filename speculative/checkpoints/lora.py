@@ -25,9 +25,7 @@ _PLAIN_INITIALISATIONS = (True, False, None, "gaussian", "eva", "orthogonal")
 _DEFAULT_ALPHA = 8
 _WRAPPER = "base_model.model."
 # Where PEFT puts a whole tensor, which it may write several times. The first one counts.
-_SAVED_UNDER = (
-    "", "modules_to_save.", "base_layer.", "token_adapter.base_layer.", "original_module.",
-)  # fmt: skip
+_SAVED_UNDER = ("", "modules_to_save.", "base_layer.", "original_module.")
 
 
 def check_settings(settings: Json) -> None:
@@ -100,8 +98,9 @@ class Adapter:
         saved = [self._take(f"{module}.{wrapper}{leaf}") for wrapper in _SAVED_UNDER]
         base = next(filter(None, saved), base)
         if not self._is_saved_whole(module):
-            for embedding in dict.fromkeys((name, *tied_to)):
-                base = self._with_trained_tokens(embedding.rpartition(".")[0], base)
+            modules = (tensor.rpartition(".")[0] for tensor in (name, *tied_to))
+            trained = (self._with_trained_tokens(each, base) for each in modules)
+            base = next(filter(None, trained), base)
         for a, b in (("lora_A.weight", "lora_B.weight"), ("lora_embedding_A", "lora_embedding_B")):
             path = self._tensors.full_name(f"{module}.{a}") if leaf == "weight" else None
             if path and (down := self._take(path)) and (up := self._take(f"{module}.{b}")):
@@ -120,11 +119,12 @@ class Adapter:
     def _is_saved_whole(self, module: str) -> bool:
         return module.endswith(tuple(self._settings.get("modules_to_save") or ()))
 
-    def _with_trained_tokens(self, module: str, base: Tensor) -> Tensor:
+    def _with_trained_tokens(self, module: str, base: Tensor) -> Tensor | None:
         name = f"{module}.token_adapter.trainable_tokens_delta"
         path = self._tensors.full_name(name)
         if not (path and (rows := self._take(name))):
-            return base
+            return None
+        base = self._take(f"{module}.token_adapter.base_layer.weight") or base
         tokens: Any = self._settings.get("trainable_token_indices")
         if isinstance(tokens, dict):  # By module.
             tokens = next(

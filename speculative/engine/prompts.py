@@ -31,7 +31,10 @@ class Prompter:
         prompt = self.fitted(self.with_output_prefix(whole, given, options), given, options, label)
         if prompt.truncated:
             logger.info(
-                "%s is cut from %d tokens to %d.", label, len(whole.tokens), len(prompt.tokens)
+                "%s is cut from %d tokens to %d (max_input_tokens).",
+                label,
+                len(whole.tokens),
+                len(prompt.tokens),
             )
         return self.with_limit(prompt, options, label)
 

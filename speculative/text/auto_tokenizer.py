@@ -2,6 +2,7 @@
 
 import json
 import logging
+import warnings
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -12,10 +13,11 @@ from speculative.text.sentence_piece import parse_model
 
 BYT5 = "ByT5Tokenizer"  # It needs no file of pieces.
 _SETTINGS = "tokenizer_config.json"
+_SPECIAL_TOKENS = "special_tokens_map.json"
 _SPIECE = "spiece.model"
 _OLDER_VOCABULARIES = (_SPIECE, "tokenizer.model", "vocab.json", "merges.txt")
 _OPTIONAL_FILES = (
-    "special_tokens_map.json",
+    _SPECIAL_TOKENS,
     "added_tokens.json",
     "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
@@ -59,9 +61,10 @@ def from_folder(folder: Path, name: str, config: Json) -> Any:
         choice = transformers.AutoConfig.for_model(config["model_type"], **chosen_by)
     else:
         choice = transformers.PreTrainedConfig(**chosen_by)
+    listed = {} if "added_tokens_decoder" in settings else _listed_special_tokens(folder)
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(
-            folder, config=choice, trust_remote_code=False, local_files_only=True
+            folder, config=choice, trust_remote_code=False, local_files_only=True, **listed
         )
     except Exception:
         _name_a_damaged_file(folder)
@@ -79,7 +82,8 @@ def from_json(content: bytes) -> Any:
 
 
 def _import_transformers() -> ModuleType:
-    """Without its remark that torch is missing."""
+    """Without its remarks that torch is missing, and that a ByT5 input ends in EOS."""
+    warnings.filterwarnings("ignore", "This sequence already has", module="transformers")
 
     def is_about_more_than_torch(record: logging.LogRecord) -> bool:
         return "PyTorch" not in record.getMessage()
@@ -91,6 +95,17 @@ def _import_transformers() -> ModuleType:
     finally:
         log.removeFilter(is_about_more_than_torch)
     return transformers
+
+
+def _listed_special_tokens(folder: Path) -> Json:
+    """CodeT5's map of special tokens lists them with their flags, which transformers 5 fails on."""
+    from tokenizers import AddedToken
+
+    key, path = "additional_special_tokens", folder / _SPECIAL_TOKENS
+    tokens = read_json(path).get(key) if path.exists() else None
+    if not (tokens and all(isinstance(token, dict) for token in tokens)):
+        return {}
+    return {key: [AddedToken(**token | {"special": True}) for token in tokens]}
 
 
 def _restore_sentencepiece(backend: Any, folder: Path) -> None:

@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 import speculative
 from speculative import Error
-from speculative.models.opening import open_model
+from speculative.models.opening import open_model, pinned
 from tests import tiny
 
 OUTPUT = "decoder/logits_dense/kernel"
@@ -102,12 +103,12 @@ def test_a_damaged_folder_is_named(folder, damage, message):
 
 
 @pytest.mark.parametrize("kernels", ["native", "xla"])
-@pytest.mark.slow_after_first
-def test_nan_weights_are_an_error_and_never_output(folder, kernels):
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_nan_weights_are_an_error_and_never_output(folder, kernels, dtype):
     name = "encoder.block.0.layer.0.SelfAttention.k.weight"
     tiny.edit_tensors(folder, lambda tensors: tensors[name].put(3, np.nan))
     with pytest.raises(Error, match="not numbers"):
-        speculative.load(folder, kernels=kernels).generate(["a fox"])
+        speculative.load(folder, kernels=kernels, dtype=dtype).generate(["a fox"])
 
 
 @pytest.mark.parametrize("kernels", ["native", "xla"])
@@ -120,3 +121,33 @@ def test_a_loaded_model_outlives_its_file(folder, folders, load, kernels):
         for g in (generator, load(folders.t5, "none"))
     )
     assert found == expected
+
+
+def test_a_tied_model_may_hold_only_its_output_matrix(folder, folders):
+    tiny.edit_tensors(folder, lambda t: t.update({"lm_head.weight": t.pop("shared.weight")}))
+    np.testing.assert_equal(read(folder), read(folders.t5))
+
+
+def test_a_config_may_name_only_its_class(saved, tmp_path):
+    folder = shutil.copytree(saved / "umt5", tmp_path / "umt5")
+    reconfigure(folder, model_type=None)
+    assert read(folder)[0] == read(saved / "umt5")[0]
+
+
+def test_a_trainer_s_folder_gives_its_latest_finished_step(folders, tmp_path, caplog):
+    caplog.set_level("INFO", "speculative")
+    for step, source in ((9, folders.t5), (10, folders.t5_draft), (11, folders.t5)):
+        copy = shutil.copytree(source, tmp_path / f"checkpoint-{step}")
+        if step < 11:
+            (copy / "trainer_state.json").write_text("{}")
+    np.testing.assert_equal(read(tmp_path)[1], read(folders.t5_draft)[1])
+    assert "checkpoint-10" in caplog.text and pinned(str(tmp_path)).endswith("checkpoint-10")
+
+
+def test_an_adapter_on_a_quantized_copy_is_told_to_name_the_original(saved, tmp_path):
+    base = shutil.copytree(saved / "t5", tmp_path / "t5-bnb-4bit")
+    reconfigure(base, quantization_config={"load_in_4bit": True})
+    adapter = shutil.copytree(saved / "t5_lora", tmp_path / "adapter")
+    tiny.reconfigure(adapter / "adapter_config.json", base_model_name_or_path=str(base))
+    with pytest.raises(Error, match="t5-bnb-4bit, is a quantized copy; name the unquantized"):
+        read(adapter)

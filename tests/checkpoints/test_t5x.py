@@ -13,7 +13,7 @@ from flax import serialization
 import speculative
 from speculative import Error
 from speculative.models import sizes, t5
-from speculative.models.opening import open_model
+from speculative.models.opening import open_model, pinned
 from tests import processes, tiny
 
 NAMES = ["v1_1_legacy", "v1_0_legacy_bf16", "v1_1_orbax", "scalable_scanned"]
@@ -238,3 +238,11 @@ def test_neither_t5x_nor_tensorflow_is_imported(t5x_folders):
         "print(*{'t5x', 'tensorflow', 'torch', 'orbax'} & sys.modules.keys())"
     )
     assert processes.run("-c", script)[0] == "\n"
+
+
+def test_a_step_that_is_still_being_written_is_passed_over(t5x_folders, bucket, tmp_path):
+    run = shutil.copytree(t5x_folders / "v1_1_orbax", tmp_path / "run")
+    (run / "checkpoint_2000/state").mkdir(parents=True)
+    (run / "checkpoint_2000/state/_METADATA").write_text("{}")
+    assert pinned(f"{bucket.url}/run") == f"{bucket.url}/run/checkpoint_1000"
+    assert open_model(f"{bucket.url}/run").config == open_model(str(run / "checkpoint_1000")).config

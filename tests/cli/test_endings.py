@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from speculative import progress
-from speculative.cli import windows
+from speculative.cli import main, windows
 from speculative.engine.batch_decoder import BatchDecoder
 from tests import processes
 
@@ -88,3 +88,23 @@ def test_a_long_job_shows_its_progress_in_a_log(cli, folders, monkeypatch):
     monkeypatch.setattr(progress.Estimate, "_QUIET_SECONDS", 0)
     run = cli("generate", "--target", folders.t5, "--draft=none", "--max_new_tokens=4", "a", "a")
     assert " 50% Decoding" in run.err
+
+
+def test_only_a_broken_pipe_closes_the_caller_s_output(capfd, monkeypatch):
+    def fail(_):
+        raise PermissionError("Not yours")
+
+    monkeypatch.setattr(main, "_dispatch", fail)
+    assert main.main(["generate"]) == 1
+    print("Still open", flush=True)
+    assert capfd.readouterr() == ("Still open\n", "error: Not yours.\n")
+
+
+def test_a_full_disk_leaves_an_earlier_file_whole(tmp_path):
+    (path := tmp_path / "tuned.gin").write_text("earlier")
+    code = (
+        "import resource as r, sys; r.setrlimit(r.RLIMIT_FSIZE, (99, 99)); "
+        "from speculative.io.storage import write_file; write_file(sys.argv[1], 'x' * 999)"
+    )
+    _, err = processes.run("-Bc", code, path, status=1)
+    assert f"Cannot write {path}" in err and path.read_text() == "earlier"

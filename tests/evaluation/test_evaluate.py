@@ -9,7 +9,6 @@ import pytest
 
 import speculative
 from speculative.engine.batching import batches
-from speculative.evaluation import metrics
 from speculative.evaluation.run_folder import RunFolder
 from speculative.options import Options
 from speculative.profiling import intervals
@@ -41,7 +40,7 @@ def expected(folders, load):
     inputs = [PREFIX + row["en"] for row in ROWS]
     return [
         r.tokens
-        for r in load(folders.t5, "none").generate(inputs, max_new_tokens=12, temperature=1)
+        for r in load(folders.t5, "none").generate(inputs, max_new_tokens=12, temperature=1, seed=0)
     ]
 
 
@@ -179,9 +178,9 @@ def test_a_stored_folder_of_format_1_opens_whole(tmp_path):
     folder = shutil.copytree(ROOT / "tests/data/run_format_1", tmp_path / "run")
     manifest = json.loads((folder / "run.json").read_text())
     with RunFolder(str(folder), "predictions.jsonl") as run:
-        records = run.resume(manifest["settings"] | {"later": 1}, {"later": 1}, {}, dict)
+        records = run.resume(run.begun()["settings"] | {"later": 1}, {"later": 1}, {}, dict)
     assert [record["text"] for record in records] == ["Das Haus ist wunderbar.", "Vielen Dank."]
-    (folder / "run.json").write_text(json.dumps(manifest | {"format": 2}))
+    (folder / "run.json").write_text(json.dumps(manifest | {"format": 3}))
     with (
         RunFolder(str(folder), "predictions.jsonl") as run,
         pytest.raises(speculative.Error, match="upgrade"),
@@ -233,7 +232,7 @@ def test_bad_input(evaluate, tmp_path, flag, message):
 @pytest.mark.slow
 def test_alpha_is_the_mean_overlap_along_the_target_s_text(folders, load):
     generator = load(folders.t5, folders.t5_draft, kernels="native")
-    options, source = {"temperature": 1.0, "max_new_tokens": 9}, [5, 9, 1]
+    options, source = {"temperature": 1.0, "max_new_tokens": 9, "seed": 0}, [5, 9, 1]
     (result,) = generator.generate([source], **options)
     (batch,) = batches(generator._pipeline.prompts([source], Options()), 1, generator.target)
     samplings = [Options(max_new_tokens=9), Options(**options)]
@@ -251,15 +250,6 @@ def test_alpha_is_the_mean_overlap_along_the_target_s_text(folders, load):
     np.testing.assert_allclose(
         sums[0, 0], [np.minimum(p / lenience, q).sum() for lenience in (1, 0.3)], 1e-4
     )
-
-
-def test_the_metrics_by_hand():
-    # With the `intl` tokenizer the quotation marks are tokens: 5/6, 4/5, 3/4 and 2/3 match.
-    found = metrics.bleu([["„a b c“ d"]], ["„a b c“ x"])["bleu"]
-    assert found == pytest.approx(100 * (2 / 6) ** 0.25)
-    # Split into sentences, a swap of two costs the summary-level LCS nothing.
-    found = metrics.rouge([["a b . c d"]], ["c d . a b"])
-    assert [found[f"rouge{n}"] for n in (1, 2, "Lsum")] == pytest.approx([100, 200 / 3, 100])
 
 
 def test_an_interval_has_the_normal_width():

@@ -61,6 +61,7 @@ def saved(tmp_path):
     ],
 )  # fmt: skip
 def test_the_samples(caplog, name, field, reading, expected, warning):
+    caplog.set_level("INFO", "speculative")
     assert inputs(SAMPLES / name, field, **reading) == expected
     assert len(caplog.messages) == bool(warning)
     assert not warning or re.search(warning, caplog.text)
@@ -244,3 +245,47 @@ def test_a_pipe_that_is_held_open_gives_what_has_arrived(sent, field):
     records.close()
     os.close(reader)
     assert arrived == ["a"]
+
+
+WMT_XML = """<?xml version='1.0' encoding='utf-8'?>
+<dataset id="tiny"><doc id="a">
+<src lang="en"><p><seg id="1">The shop is shut.</seg></p></src>
+<ref lang="de"><p><seg id="1">Der Laden ist zu.</seg></p></ref>
+</doc><doc id="b">
+<src lang="en"><p><seg id="1">Come back later.</seg></p></src>
+<hyp lang="de"><p><seg id="1">Komm wieder.</seg></p></hyp>
+</doc></dataset>"""
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("in.csv", "id,en\n1,The shop is shut.\n2, \n3,Come back later.\n"),
+        ("in.jsonl", "\n".join(json.dumps({"id": 1, "en": en}) for en in (SHOP[0], None, SHOP[1]))),
+    ],
+)
+def test_an_empty_field_is_a_blank_line(tmp_path, caplog, name, content):
+    (tmp_path / name).write_text(content)
+    assert inputs(tmp_path / name, "en") == SHOP and "is blank" in caplog.text
+    assert inputs(tmp_path / name, "en", keep_blank_lines=True) == [SHOP[0], "", SHOP[1]]
+
+
+def test_wmt_s_xml_gives_its_sources_and_never_those_as_references(tmp_path):
+    (path := tmp_path / "wmt.xml").write_text(WMT_XML)
+    assert inputs(path) == SHOP
+    with pytest.raises(Error, match="Only the source segments"):
+        list(read_rows([Column(str(path), "en"), Column(str(path), "de")]))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("memory.tmx", '<?xml version="1.0"?>\n<tmx><seg>Yes.</seg></tmx>', "is TMX"),
+        ("memory", '<?xml version="1.0"?>\n<tmx><seg>Yes.</seg></tmx>', "is TMX"),
+        ("in.jsonl", '{"conversations": [{"from": "human", "value": "Hi"}]}', "role and a content"),
+    ],
+)
+def test_formats_that_are_not_read_are_named(tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(Error, match=message):
+        inputs(tmp_path / name, chat=True)

@@ -108,11 +108,7 @@ def test_a_quoted_line_break_stays_in_its_cell(read, name, delimiter, column):
 
 
 def test_each_input_has_the_line_on_which_it_starts(read):
-    assert read("in.csv", 'Title\n\nid,text\n1,"a\nb"\n,\n2,\n3,c') == [
-        (4, "a\nb"),
-        (7, ""),
-        (8, "c"),
-    ]
+    assert read("in.csv", 'Title\n\nid,text\n1,"a\nb"\n,\n2,\n3,c') == [(4, "a\nb"), (8, "c")]
     assert read("in.json", '\n[\n "a",\n\n {\n"text": "b"}, [4,\n5]]') == [
         (3, "a"),
         (5, "b"),

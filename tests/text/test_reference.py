@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from speculative.text import read_tokenizer
 from speculative.text.chat import Conversation
 from tests.text.opening import tokenizer_of
 
@@ -15,7 +16,8 @@ OLDER = ["t5", "t5_added_tokens_json", "t5_declared", "mt5", "byt5", "codet5", "
 FOLDERS = [*OLDER, *(f"{name}_tuned" for name in OLDER), "umt5", "llama3"]
 PUBLIC = ["google-t5/t5-small", "google-t5/t5-base", "google/flan-t5-small",
           "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]  # fmt: skip
-STREAMED = ["t5_declared", "byt5", "gpt2_tuned", "llama_tuned"]
+WITH_BYTE_TOKENS, T5_UNKNOWN = ("mt5", "mt5_tuned", "umt5"), 2
+STREAMED = ["mt5", "t5_declared", "byt5", "gpt2_tuned", "llama_tuned"]
 
 
 @functools.cache
@@ -32,12 +34,25 @@ def test_ids_in_and_text_out_are_transformers(saved, hub, name):
     tokenizer = tokenizer_of(name if name in PUBLIC else saved / name)
     reference = references(saved)[name]
     assert tokenizer.size == reference["size"]
-    for text, framed, bare in reference["inputs"]:
+    # Where transformers gives <unk>, or spells a byte token out, we do as SentencePiece does.
+    has_bytes, as_bytes = name in WITH_BYTE_TOKENS, {T5_UNKNOWN, *range(3, 3 + 256)}
+    inputs = [row for row in reference["inputs"] if not (has_bytes and as_bytes & {*row[2]})]
+    outputs = [row for row in reference["outputs"] if not (has_bytes and as_bytes & {*row[0]})]
+    assert min(len(inputs), len(outputs)) >= 20
+    for text, framed, bare in inputs:
         assert (tokenizer.encode_input(text), tokenizer.encode(text)) == (framed, bare), text
-    for tokens, text in reference["outputs"]:
+    for tokens, text in outputs:
         assert tokenizer.decode(tokens) == text, tokens
     for messages, tokens in reference["chats"]:
         assert tokenizer.encode_chat(Conversation.parse(messages)) == tokens, messages
+
+
+@pytest.mark.parametrize("name", WITH_BYTE_TOKENS)
+def test_byte_tokens_are_read_and_written_as_by_sentencepiece(saved, name):
+    tokenizer, trained = tokenizer_of(saved / name), read_tokenizer(f"{saved}/mt5/spiece.model")
+    text = "🙂 The fox, नमस्ते 한국어 dogs"
+    assert tokenizer.encode(text) == trained.encode(text)
+    assert tokenizer.decode(trained.encode(text)) == text
 
 
 def test_every_stored_reference_is_checked(saved):

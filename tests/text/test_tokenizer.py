@@ -70,11 +70,8 @@ def test_spaces_are_kept_only_where_they_change_the_ids(saved):
 @pytest.mark.parametrize(
     ("name", "settings", "named"),
     [
-        ("t5", {"split_special_tokens": True}, "split_special_tokens"),
-        ("t5", {"tokenizer_class": "BertJapaneseTokenizer"}, "BertJapaneseTokenizer"),
-        ("t5", {"added_tokens_decoder": {"300": {}}}, "'content' is missing"),
-        ("byt5", {"mask_token": {"content": "[X]", "single_word": True}}, "single_word"),
-        ("llama", {"tokenizer_class": "PreTrainedTokenizerFast"}, "no tokenizer.json"),
+        ("t5", {"tokenizer_class": "MyOwnTokenizer"}, "MyOwnTokenizer, .* never run"),
+        ("t5", {"added_tokens_decoder": {"300": 1}}, "Cannot read the tokenizer of .*t5"),
     ],
 )
 def test_what_is_not_followed_is_refused_by_name(changed, name, settings, named):
@@ -91,6 +88,32 @@ def test_a_file_that_is_cut_short_is_named(changed, name, file):
     path.write_bytes(path.read_bytes()[:1000])
     with pytest.raises(speculative.Error, match=f"Cannot read .*{file}"):
         tokenizer_of(path.parent)
+
+
+def test_a_folder_s_own_code_is_never_run(changed):
+    folder = changed("gpt2", auto_map={"AutoTokenizer": ["own.Own", "own.Own"]})
+    (folder / "own.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")
+    assert tokenizer_of(folder).encode("The fox") and not (folder / "ran").exists()
+
+
+def test_a_t5_vocabulary_that_is_bpe_is_used_as_bpe(folders):
+    trained = read_tokenizer(f"{folders.t5}/spiece.model")
+    assert [*map(tokenizer_of(folders.t5).encode, tiny.TEXTS)] == [*map(trained.encode, tiny.TEXTS)]
+
+
+def test_vocabulary_takes_a_folder_with_its_chat_template(folders, load, tmp_path):
+    bare = shutil.copytree(
+        folders.llama, tmp_path / "bare", ignore=shutil.ignore_patterns("*n*r.*")
+    )
+    assert not (bare / "tokenizer.json").exists()
+    (bare / "chat_template.jinja").unlink()
+    found, expected = (
+        generator.generate(["Hi"], chat=True, max_new_tokens=5)
+        for generator in (load(bare, "none", vocabulary=folders.llama), load(folders.llama, "none"))
+    )
+    assert (found[0].tokens, found[0].text) == (expected[0].tokens, expected[0].text)
+    with pytest.raises(speculative.Error, match="has no tokenizer"):
+        speculative.load(bare, vocabulary=bare)
 
 
 def test_vocab_json_without_its_merges_is_refused(changed):

@@ -1,0 +1,122 @@
+"""Models on the hub, through its real client and a stand-in for its server."""
+
+import hashlib
+import http.server
+import importlib.util
+import shutil
+import threading
+from pathlib import Path
+
+import huggingface_hub.constants
+import numpy as np
+import pytest
+
+import speculative
+from speculative import Error
+from speculative.models import saved_weights
+from speculative.models.opening import open_model
+from speculative.models.stored import StoredModel
+
+FIRST, SECOND = "1" * 40, "2" * 40
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        _, _, name, _, revision, filename = self.path.split("/", 5)
+        hub = self.server
+        commit = hub.branches.get(revision, revision)
+        path = Path(hub.commits.get(commit, "missing"), filename)
+        fault = "GatedRepo" if name == "gated" else None if path.is_file() else "EntryNotFound"
+        fault = fault if commit in hub.commits else "RevisionNotFound"
+        content = b"" if fault else path.read_bytes()
+        self.send_response({None: 200, "GatedRepo": 401}.get(fault, 404))
+        self.send_header("X-Repo-Commit", commit)
+        self.send_header("Content-Length", str(len(content)))
+        self.send_header(*("X-Error-Code", fault) if fault else ("ETag", digest(content)))
+        self.end_headers()
+        return content
+
+    def do_GET(self):
+        self.server.downloads.append(self.path)
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *_):
+        pass
+
+
+def digest(content):
+    return hashlib.sha1(content).hexdigest()
+
+
+@pytest.fixture
+def server(folders, tmp_path, monkeypatch):
+    hub = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    hub.commits, hub.downloads = {FIRST: folders.t5, SECOND: folders.t5_draft}, []
+    hub.branches = {"main": FIRST, "v1": FIRST}
+    threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
+    url = f"http://127.0.0.1:{hub.server_port}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
+    for name, value in {
+        "HUGGINGFACE_CO_URL_TEMPLATE": url,
+        "HF_HUB_CACHE": str(tmp_path / "hub"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+    }.items():
+        monkeypatch.setattr(huggingface_hub.constants, name, value)
+    yield hub
+    hub.shutdown()
+    hub.server_close()
+
+
+def tokens(target, **keywords):
+    generator = speculative.load(target, "none", **keywords)
+    return generator.generate(["a fox"], max_new_tokens=12)[0].tokens
+
+
+def test_the_latest_commit_is_used_and_offline_the_cached_one(server, folders, monkeypatch):
+    first, second = tokens(folders.t5), tokens(folders.t5_draft)
+    assert tokens("me/t5") == first != second
+    server.branches["main"] = SECOND
+    assert tokens("me/t5") == second
+    assert tokens("me/t5", revision="v1") == tokens("me/t5", revision=FIRST) == first
+    with pytest.raises(Error, match="me/t5 at the revision v2"):
+        tokens("me/t5", revision="v2")
+    with pytest.raises(Error, match="revision is for a model on the hub"):
+        tokens(folders.t5, revision="v1")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert tokens("me/t5") == second
+
+
+def test_a_run_keeps_its_commit(server, cli, tmp_path):
+    (tmp_path / "in.txt").write_text("a fox\nmy dog\n")
+    flags = "evaluate", "--target=me/t5", "--gamma=0", "--draft=none", "--max_new_tokens=4"
+    flags += "--input", tmp_path / "in.txt", "--output_dir", tmp_path / "run"
+    assert cli(*flags).status == 0 and FIRST in (tmp_path / "run/config.gin").read_text()
+    server.branches["main"] = SECOND
+    assert cli(*flags).status == 0
+    assert "The revision of me/t5 changed" in cli(*flags, "--revision=main").err
+
+
+def test_an_edited_snapshot_does_not_get_its_old_int8_copy(server, folders, tmp_path, monkeypatch):
+    monkeypatch.setattr(saved_weights, "SMALLEST_BYTES", 0)
+    before = tokens("me/t5", dtype="int8")
+    (weights,) = (tmp_path / "hub").rglob("model.safetensors")
+    weights.write_bytes(Path(folders.t5_draft, weights.name).read_bytes())
+    assert tokens("me/t5", dtype="int8") == tokens(folders.t5_draft, dtype="int8") != before
+
+
+def test_a_gated_model_names_the_licence_and_the_login(server, folders, monkeypatch, caplog):
+    with pytest.raises(Error, match="licence .* `hf auth login`"):
+        speculative.load("me/gated")
+    monkeypatch.setattr(StoredModel, "sibling", "me/gated")
+    assert speculative.load(folders.t5).drafter and "hf auth login" in caplog.text
+
+
+def test_bin_files_are_refused_before_they_are_downloaded(server, folders, tmp_path, monkeypatch):
+    folder = server.commits[FIRST] = shutil.copytree(folders.t5, tmp_path / "pickled")
+    (folder / "model.safetensors").unlink()
+    (folder / "pytorch_model.bin").write_bytes(np.zeros(9).tobytes())
+    model, find = open_model("me/t5"), importlib.util.find_spec
+    monkeypatch.setattr(importlib.util, "find_spec", lambda n: None if n == "torch" else find(n))
+    with pytest.raises(Error, match="the torch extra"):
+        model.fetch()
+    assert server.downloads and not any(".bin" in path for path in server.downloads)

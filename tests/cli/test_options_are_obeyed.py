@@ -1,0 +1,79 @@
+"""Every command that takes a decoding option gives the loop what `Generator.generate` would."""
+
+import importlib
+
+import jax
+import numpy as np
+import pytest
+
+from speculative.engine.batch_decoder import BatchDecoder
+from speculative.options import Options
+
+SAMPLED, BEAMS = {"temperature": 0.5}, {"num_beams": 2, "draft_beams": 2}
+THEIRS = BEAMS | {"beam_search": "transformers"}
+# Each option's value, and the options that it needs beside it.
+CASES = {
+    "gamma": (3, {}), "draft_nodes": (5, {}), "draft_beams": (3, BEAMS),
+    "verifier": ("block", SAMPLED), "lenience": (0.5, {}), "temperature": (0.5, {}),
+    "top_k": (3, SAMPLED), "top_p": (0.5, SAMPLED), "min_p": (0.1, SAMPLED), "seed": (7, SAMPLED),
+    "num_return_sequences": (2, SAMPLED), "num_beams": (2, {}),
+    "beam_search": ("transformers", BEAMS), "length_penalty": (2.0, BEAMS),
+    "early_stopping": ("never", THEIRS), "max_new_tokens": (5, {}), "min_new_tokens": (4, {}),
+    "repetition_penalty": (1.5, {}), "no_repeat_ngram_size": (2, {}), "bad_words": ("fox", {}),
+    "stop": ("dog", {}), "output_prefix": ("my", {}), "generation_config": ("other.json", {}),
+    "logprobs": (True, {}), "chat": (True, {}), "max_input_tokens": (3, {}), "batch_size": (2, {}),
+    "chat_template_kwargs": ({"mood": "glad"}, {"chat": True}),
+}  # fmt: skip
+COMMANDS = {"generate": [], "evaluate": ["--output_dir=run"], "tune": ["--output=tuned.gin"]}
+TEXTS = ["a lazy fox", "a fine dog"]
+
+
+class Captured(BaseException):
+    """Carries what the first drafted batch would have been run with."""
+
+
+def capture(decoder):
+    if not decoder.decoder.gamma:  # The plain decoding that is compared with.
+        decoder.rows = [row._replace(tokens=[5], calls=1) for row in decoder.rows]
+        return iter(())
+    leaves, structure = jax.tree.flatten((decoder.decoder, decoder._request(decoder._batch)))
+    raise Captured(
+        str(structure), [np.asarray(leaf).tolist() for leaf in leaves if leaf.size < 999]
+    )
+
+
+def first_batch(work):
+    with pytest.raises(Captured) as caught:
+        work()
+    return caught.value.args
+
+
+def test_every_option_has_a_case():
+    assert CASES.keys() == {*Options.names()} - {"processors"}  # It is no flag.
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        (command, flag.name)
+        for command in COMMANDS
+        for flag in importlib.import_module(f"speculative.cli.{command}").FLAGS
+        if flag.name in CASES
+    ],
+)
+def test_an_option_reaches_the_loop(cli, folders, load, tmp_path, monkeypatch, command, name):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(BatchDecoder, "run", lambda decoder, **_: capture(decoder))
+    (tmp_path / "in.txt").write_text("\n".join(TEXTS))
+    (tmp_path / "other.json").write_text('{"no_repeat_ngram_size": 3}')
+    value, beside = CASES[name]
+    without = {"gamma": 2, "batch_size": 1} | beside
+    keywords, generator = without | {name: value}, load(folders.llama, folders.llama_draft)
+    given = [f"--{key}={value}".replace("'", '"') for key, value in keywords.items()]
+    models = "--target", folders.llama, "--draft", folders.llama_draft, "--input=in.txt"
+
+    def of_python(keywords):
+        return first_batch(lambda: generator.generate(TEXTS, **{"seed": 0} | keywords))
+
+    found = first_batch(lambda: cli(command, *models, *given, *COMMANDS[command]))
+    assert found == of_python(keywords) != of_python(without)
