@@ -29,6 +29,11 @@ translate() {
 }
 translate
 HF_HUB_OFFLINE=1 translate
+# As T5X's programs find the adapter's gin file.
+venv/bin/python -c '
+from gin import resource_reader as reader
+path = "speculative/configs/t5x/speculative.gin"
+assert reader.system_path_file_exists(path) and reader.system_path_reader(path).read()'
 venv/bin/speculative reproduce table1 --output_dir paper
 grep -Fx "0.9,10,1.60,6.86" paper/table1.csv
 echo "The ${1:-wheel} install works on $(venv/bin/python --version)."

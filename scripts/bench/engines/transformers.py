@@ -7,6 +7,8 @@ import transformers
 
 from bench.engines import LENGTH_PENALTY, Engine, Rows, through_eos
 
+_ROOM = 8192  # New tokens.
+
 
 def _load(name: str) -> Any:
     has_encoder = transformers.AutoConfig.from_pretrained(name).is_encoder_decoder
@@ -57,4 +59,20 @@ class Runner(Engine):
                 )
                 logprobs = passed.logits[0, first - 1 :].log_softmax(-1)[range(len(tokens)), tokens]
                 found.append({"tokens": tokens, "logprobs": logprobs.tolist()})
+        return found
+
+    @torch.inference_mode()
+    def by_default(self, inputs: list[Any]) -> list[dict[str, Any]]:
+        """For texts or conversations. Only its fallback limit of 20 tokens is lifted."""
+        tokenizer = transformers.AutoTokenizer.from_pretrained(self._model.name_or_path)
+        saved, found = self._model.generation_config, []
+        room = {} if saved.max_length or saved.max_new_tokens else {"max_new_tokens": _ROOM}
+        for given in inputs:
+            if isinstance(given, str):
+                ids = tokenizer(given)["input_ids"]
+            else:
+                ids = tokenizer.apply_chat_template(given, add_generation_prompt=True)["input_ids"]
+            (output,) = self._model.generate(torch.tensor([ids]), **room)
+            first = 1 if self._model.config.is_encoder_decoder else len(ids)
+            found.append({"input_tokens": len(ids), "tokens": output[first:].tolist()})
         return found

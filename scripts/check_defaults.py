@@ -1,0 +1,62 @@
+"""Compares `speculative generate`, given no decoding flag, with transformers' `model.generate()`.
+
+Each tokenizes for itself. PEERS_PYTHON names an interpreter that has transformers and torch.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+
+from bench import samples
+from bench.contenders import Contender, Worker
+from speculative.target import Target
+
+_DOCUMENT_TOKENS = range(1000, 3001)
+_QUESTIONS = (
+    "Who is named first in this article, and what do they do?",
+    "Summarize the article in three sentences.",
+    "What does the last paragraph say?",
+)
+_SYSTEM = {"role": "system", "content": "Answer from the article alone."}
+
+
+def questions(target: str, articles: list[str]) -> list[object]:
+    prompter = Target.open(target).prompter
+    long = [text for text in articles if len(prompter.tokens(text, "")) in _DOCUMENT_TOKENS]
+    return [
+        [_SYSTEM, {"role": "user", "content": f"{text}\n\n{_QUESTIONS[i % len(_QUESTIONS)]}"}]
+        for i, text in enumerate(long)
+    ]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--target", default="google-t5/t5-base")
+    parser.add_argument("--cnn", required=True, metavar="FILE", help="with the field `article`")
+    parser.add_argument("--articles", type=int, default=10)
+    parser.add_argument("--chat", action="store_true", help="ask questions about long articles")
+    arguments = parser.parse_args()
+    target, articles = arguments.target, samples.shuffled(arguments.cnn, "article")
+    summaries = [f"summarize: {text}" for text in articles]
+    inputs = (questions(target, articles) if arguments.chat else summaries)[: arguments.articles]
+
+    command = [sys.executable, "-m", "speculative", "generate", "--json", "--target", target]
+    rows = "".join(json.dumps({"input": given}) + "\n" for given in inputs)
+    printed = subprocess.check_output(command + ["--chat"] * arguments.chat, input=rows, text=True)
+    ours = [json.loads(line) for line in printed.splitlines()]
+    worker = Worker(Contender("transformers", "transformers", {}), target)
+    theirs = worker.ask("by_default", inputs=inputs)
+    worker.close()
+
+    equal = 0
+    for result, expected in zip(ours, theirs, strict=True):
+        equal += (is_equal := result["tokens"] == expected["tokens"])
+        lengths = f"{expected['input_tokens']} tokens in, {len(result['tokens'])} out"
+        print(f"{lengths}, {result['finish_reason']}: {'equal' if is_equal else 'DIFFERENT'}")
+    print(f"{equal} of {len(inputs)} equal")
+    return int(equal < len(inputs))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
