@@ -53,6 +53,9 @@ def follow(
     totals = {name: taken.pop(name) for name in ("max_length", "min_length") if name in taken}
     has_beams = values.get("num_beams", 1) != 1
     keywords = {**(defaults or {}), **taken, **given, "generation_config": source}
+    if "bad_words" in given and (suppressed := values.get("suppress_tokens")):
+        words = Options(bad_words=given["bad_words"]).bad_words
+        keywords["bad_words"] = [*words, *((t,) for t in suppressed if (t,) not in words)]
     if "max_length" in totals:
         keywords["max_new_tokens"] = None
     try:
@@ -72,7 +75,8 @@ def _strategy(values: Values, given: Values, is_named: bool) -> dict[str, Any]:
     transformers' own search and defaults come with a file that turns beams or sampling on, and
     with one that the user names.
     """
-    has_beams, samples = values.get("num_beams", 1) != 1, bool(values.get("do_sample"))
+    has_beams = values.get("num_beams", 1) != 1
+    samples = bool(values.get("do_sample") and values.get("temperature", 1))
     excludes_beams = (
         given.get("temperature") or given.get("draft_nodes") or given.get("lenience", 1) != 1
     )

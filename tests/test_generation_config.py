@@ -35,6 +35,8 @@ SAMPLING = {"do_sample": True, "top_p": 0.9}
         ({"top_p": 0.9}, {"temperature": 1.0}, {"temperature": 1.0, "top_p": 0.9}),
         (SAMPLING, {}, {"temperature": 1.0, "top_k": 50, "top_p": 0.9}),
         (SAMPLING, {"temperature": 0.0}, {}),
+        (SAMPLING | {"temperature": 0}, {}, {}),
+        ({"suppress_tokens": [7]}, {"bad_words": "a"}, {"bad_words": ["a", [7]]}),
         (SAMPLING, {"num_beams": 2}, {"num_beams": 2}),
         ({"max_length": 20, "min_length": 5}, {}, {"max_new_tokens": 19, "min_new_tokens": 4}),
         ({"max_length": 20}, {"max_new_tokens": None}, {"max_new_tokens": 19}),

@@ -12,6 +12,7 @@ from speculative.io import cache
 
 Json: TypeAlias = dict[str, Any]
 
+CONFIG_FILES = ("config.json", "adapter_config.json")
 _MARKS_BYTES = 64 << 10
 
 

@@ -1,9 +1,11 @@
 """Finds the latest step in a training run's folder."""
 
+import os
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from speculative.checkpoints.hub import CONFIG_FILES
 from speculative.errors import logger
 from speculative.io.storage import Folder
 
@@ -36,4 +38,13 @@ class StepLayout(NamedTuple):
 
 
 T5X_STEPS = StepLayout("checkpoint_", ("commit_success.txt", "checkpoint"))  # Orbax's, msgpack's.
-TRAINER_STEPS = StepLayout("checkpoint-", ("trainer_state.json",))
+_TRAINER_STEPS = StepLayout("checkpoint-", ("trainer_state.json",))
+
+
+def trainer_model(name: str) -> str:
+    """The latest step, for a folder in which transformers' Trainer has saved no final model."""
+    folder = Folder(name)
+    if not os.path.isdir(str(folder)) or any(os.path.exists(f"{folder}/{f}") for f in CONFIG_FILES):
+        return name
+    step = _TRAINER_STEPS.latest(folder)
+    return name if step is folder else str(step)

@@ -50,6 +50,7 @@ FLAGS = (
     *hosts.FLAGS,
     *flags.GIN,
 )
+_SAVED_LENGTHS = ("max_length", "min_length")  # They have no keyword.
 
 
 def run(arguments: flags.Arguments) -> None:
@@ -75,7 +76,7 @@ def _evaluate(folder: "RunFolder", job: Job, calls: settings.Calls) -> "Json":
 
     begun = folder.begun()
     is_format_1 = begun.get("format") == 1
-    former = format_1.defaults_of(begun["settings"]) if is_format_1 else {}
+    former = format_1.defaults_of(begun["settings"], calls["generate"]) if is_format_1 else {}
     load: dict[str, Any] = settings.LOAD_DEFAULTS | calls["load"]
     load |= {name: pinned(load[name]) for name in ("target", "draft", "vocabulary")}
     load["dtype"] = load["dtype"] or default_dtype()  # A run may resume on other hardware.
@@ -85,14 +86,19 @@ def _evaluate(folder: "RunFolder", job: Job, calls: settings.Calls) -> "Json":
     target = settings.open_target(load)
     load["revision"] = target.stored.revision
     options = target.options(former | calls["generate"], batch_size=1, seed=0, **job.lengths)
-    dataset = job.read(target.prompter, options, keeps_system_message=not is_format_1)
+    dataset = job.read(target.prompter, options, as_format_1=is_format_1)
+    job.bleu_tokenizer = job.bleu_tokenizer or (format_1.BLEU_TOKENIZER if is_format_1 else None)
     metrics = job.metrics(dataset)
 
     identity = settings.identity({"load": load, "generate": options.keywords}) | job.identity
     del identity["revision"]  # It is among the models' fingerprints.
+    identity |= {name: getattr(options.inherited, name) or None for name in _SAVED_LENGTHS}
     # In place of the data's path, so that a file may move but not change.
     identity["examples' SHA-256"] = dataset.fingerprint
-    config = settings.to_gin({"load": load, "generate": options.keywords, "evaluate": job.given})
+    keywords = options.keywords
+    if options.inherited.min_length:  # Even a 0 would take its place.
+        del keywords["min_new_tokens"]
+    config = settings.to_gin({"load": load, "generate": keywords, "evaluate": job.given})
     models = provenance.of_model(load["target"], *target)
     records = folder.resume(identity, Options().keywords, models, evaluating.PREDICTION)
     if [record["index"] for record in records] != list(range(len(records))):

@@ -8,7 +8,16 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from speculative.cli.flags import Arguments
 from speculative.errors import Error
-from speculative.io.inputs import Column, Content, Reading, Row, is_pipe, read_rows
+from speculative.io.inputs import (
+    Column,
+    Content,
+    Reading,
+    Row,
+    is_blank,
+    is_pipe,
+    read_rows,
+    with_prefix,
+)
 from speculative.options import Options, require_whole
 
 if TYPE_CHECKING:
@@ -53,12 +62,10 @@ def open_inputs(arguments: Arguments, chat: bool = False, beside: Sequence[Colum
         for line, (content, *others) in itertools.islice(found, flags.get("limit")):
             if keeps_blanks and content == "":
                 yield Row(line, ())
-            elif isinstance(content, str):
-                yield Row(line, (prefix + content, *others))
-            elif prefix:
-                raise Error(f"Line {line} is not plain text, so it takes no prefix; leave it out.")
+            elif columns and prefix and is_blank(content):  # The prefix alone is no input.
+                reading.warn(f"Line {line} has no input; skipping it.")
             else:
-                yield Row(line, (content, *others))
+                yield Row(line, (with_prefix(content, prefix, f"Line {line}"), *others))
 
     def rows(tokenizer: "Tokenizer | None") -> Iterator[Row]:
         keeps_spaces = tokenizer is not None and tokenizer.keeps_spaces

@@ -63,6 +63,9 @@ def read(arguments: Arguments) -> Calls:
         call: bound[call] | {name: flags[name] for name in names if name in flags}
         for call, names in _KEYWORDS.items()
     }
+    targets = {str(source["target"]) for source in (flags, bound["load"]) if "target" in source}
+    if len(targets) > 1 and "revision" not in flags:
+        calls["load"].pop("revision", None)  # Gin's is that of another target.
     if flags.get("lenience", 1) != 1 and "verifier" not in flags:
         calls["generate"].pop("verifier", None)  # The flag selects `token`, and flags win.
     Options.check_given(calls["generate"])

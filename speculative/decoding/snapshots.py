@@ -3,14 +3,15 @@
 import gc
 import numbers
 import sys
+import sysconfig
 import types
 from collections.abc import Hashable, Iterable, Iterator
 
 import numpy as np
 import xxhash
 
-# Their code stays as it is while a program runs, and their objects' inner state is not a setting.
-_LIBRARIES = {*sys.stdlib_module_names, "flax", "gin", "jax", "jaxlib", "numpy", "speculative"}
+_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_PLAIN = {str, bytes, int, type(None)}
 _CONTAINERS = {"argparse", "builtins", "collections", "functools", "types"}
 
 
@@ -31,6 +32,7 @@ def snapshot(root: object) -> Hashable:
     """Of all that it can read: attributes, closures, and the globals that its code names."""
     found: list[Hashable] = []
     waiting, seen = [root], {}
+    own_package = _package(getattr(root, "__module__", None))
     while waiting:
         value = waiting.pop()
         if isinstance(value, str | bytes | numbers.Number | None):
@@ -39,31 +41,40 @@ def snapshot(root: object) -> Hashable:
             found.append((value.shape, value.dtype, xxhash.xxh3_64_digest(value.tobytes())))
         elif id(value) not in seen:
             seen[id(value)] = value
-            parts = list(_parts(value))
+            parts = list(_parts(value, own_package))
             found.append(len(parts) if isinstance(value, dict | list | tuple) else _Same(value))
-            waiting += parts
+            if _PLAIN.issuperset(map(type, parts)):  # A vocabulary is too long to walk.
+                found.append(tuple(parts))
+            else:
+                waiting += parts
     return tuple(found)
 
 
-def _parts(value: object) -> Iterable[object]:
+def _parts(value: object, own_package: str) -> Iterable[object]:
+    def is_library(module: object) -> bool:
+        """Its code stays as it is, and its objects' inner state is not a setting."""
+        path = getattr(sys.modules.get(str(module)), "__file__", None) or ""
+        is_installed = path.startswith(_INSTALLED) and _package(module) != own_package
+        return is_installed or _package(module) in ("speculative", *sys.builtin_module_names)
+
     if isinstance(value, dict):
         return [*value, *value.values()]
     if isinstance(value, types.FunctionType):
-        named = () if _is_library(value.__globals__.get("__name__")) else _globals_of(value)
+        named = () if is_library(value.__globals__.get("__name__")) else _globals_of(value)
         return [value.__closure__, value.__defaults__, value.__kwdefaults__, *named]
     if isinstance(value, type):
-        return () if _is_library(value.__module__) else [*vars(value).values(), *value.__bases__]
+        return () if is_library(value.__module__) else [*vars(value).values(), *value.__bases__]
     if isinstance(value, types.ModuleType | types.BuiltinFunctionType):
         return ()
     module = type(value).__module__
-    return gc.get_referents(value) if module in _CONTAINERS or not _is_library(module) else ()
+    return gc.get_referents(value) if module in _CONTAINERS or not is_library(module) else ()
 
 
 def _globals_of(function: types.FunctionType) -> Iterator[object]:
     names = sorted(_names_in(function.__code__))
     for value in (function.__globals__[name] for name in names if name in function.__globals__):
         yield value
-        if isinstance(value, types.ModuleType) and not _is_library(value.__name__):
+        if isinstance(value, types.ModuleType):
             yield from (vars(value)[name] for name in names if name in vars(value))
 
 
@@ -72,5 +83,5 @@ def _names_in(code: types.CodeType) -> set[str]:
     return set(code.co_names).union(*map(_names_in, inner))
 
 
-def _is_library(module: object) -> bool:
-    return str(module).partition(".")[0] in _LIBRARIES
+def _package(module: object) -> str:
+    return str(module).partition(".")[0]

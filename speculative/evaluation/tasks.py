@@ -8,7 +8,15 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from speculative.errors import Error, logger
-from speculative.io.inputs import Column, Content, Reading, has_fields, read_rows
+from speculative.io.inputs import (
+    Column,
+    Content,
+    Reading,
+    has_fields,
+    is_blank,
+    read_rows,
+    with_prefix,
+)
 from speculative.options import Options
 
 if TYPE_CHECKING:
@@ -31,7 +39,8 @@ class Task:
     words: int | None = None  # The input is only the text's first so many.
     max_input_tokens: int | None = None
     max_new_tokens: int | None = None
-    keeps_system_message: bool = True  # When a chat is cut. Run folders of format 1 did not.
+    # A run of format 1 counted blank inputs, and cut a chat like any other prompt.
+    as_format_1: bool = False
     metric: str | None = "bleu"
 
     @property
@@ -100,17 +109,23 @@ class Files(NamedTuple):
 def from_files(
     task: Task, files: Files, limit: int | None, prompter: "Prompter", options: Options
 ) -> Dataset:
-    tokenizer, examples = prompter.tokenizer, []
+    tokenizer, examples, blank = prompter.tokenizer, [], []
     keeps_spaces = tokenizer is not None and tokenizer.keeps_spaces
     reading = Reading(keep_spaces=keeps_spaces, chat=options.chat, quoting=files.quoting)
     rows = read_rows(files.columns(task), reading)
     for line, (given, *references) in itertools.islice(rows, limit):
         where = f"Line {line} of {files.input}"
+        if is_blank(given) and not task.as_format_1:
+            blank.append(line)
+            continue
         texts = tuple(text for text in references if isinstance(text, str))
         if len(texts) < len(references):
             raise Error(f"{where} has a reference that is not text; check reference_field.")
         examples.append(Example(_prompt(task, given, prompter, options, where), texts, line))
 
+    if blank:
+        message = "Skipping %d rows of %s that have no input, from line %d on."
+        logger.warning(message, len(blank), files.input, blank[0])
     among = f"of the {len(examples)} inputs in {files.input}"
     if cut := sum(example.prompt.truncated for example in examples):
         logger.info("%d %s were cut to %d tokens.", cut, among, prompter.most_tokens(options))
@@ -124,17 +139,18 @@ def from_files(
 def _prompt(
     task: Task, given: Content, prompter: "Prompter", options: Options, where: str
 ) -> "Prompt":
-    if isinstance(given, str):
-        given = task.prefix + (" ".join(given.split()[: task.words]) if task.words else given)
-    elif task.prefix or task.words:
-        raise Error(f"{where} is not text, which a task or a prefix needs; check field.")
+    if task.words:
+        if not isinstance(given, str):
+            raise Error(f"{where} is not text, which the task needs; check field.")
+        given = " ".join(given.split()[: task.words])
+    given = with_prefix(given, task.prefix, where)
     prompt, most = prompter.read(0, given, options, where), prompter.most_tokens(options)
     if task.tfds and not (prompter.config.has_encoder or options.chat):
         # As in seqio, the paper's tasks keep a long input's start, even where it is a prompt.
         given = given if len(prompt.tokens) <= most else prompt.tokens[:most]
         prompt = prompt._replace(tokens=prompt.tokens[:most])
     prompt = prompter.with_output_prefix(prompt, given, options)
-    if options.chat and task.keeps_system_message:
+    if options.chat and not task.as_format_1:
         prompt = prompter.fitted(prompt, given, options, where)
     else:  # As text, even if it was ids: seqio too puts EOS after the cut.
         prompt = prompter.fitted(prompt, "", dataclasses.replace(options, **_NO_CHAT), where)

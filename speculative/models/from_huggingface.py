@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterator
 
 from speculative.checkpoints import lora
-from speculative.checkpoints.hub import Json, ModelFiles
+from speculative.checkpoints.hub import CONFIG_FILES, Json, ModelFiles
 from speculative.checkpoints.huggingface import ADAPTER_FILES, MODEL_FILES, WeightFiles
 from speculative.checkpoints.tensors import NamedTensors, Tensor, Transposed, are_copies
 from speculative.errors import Error
@@ -18,7 +18,6 @@ from speculative.models.settings import Settings
 from speculative.models.stored import StoredModel, Weights
 from speculative.text import Tokenizer, folder_tokenizer
 
-CONFIG_FILES = ("config.json", "adapter_config.json")
 _OTHER_MODEL = "see docs/checkpoints.md for what is supported"
 _MERGE = "merge it with PEFT's merge_and_unload, and name the merged model"
 _ONE_MODEL = "use the files of one whole model"
@@ -47,8 +46,9 @@ class HuggingFaceModel(StoredModel):
                 self._base = self._open_base(self._adapter)
                 stored = self._base.read_json("config.json")
         if stored is None:
+            at = f" at the revision {revision}" if revision else ""
             raise Error(
-                f"{self._base.name} has no config.json; give a Hugging Face or T5X checkpoint."
+                f"{self._base.name} has no config.json{at}; give a Hugging Face or T5X checkpoint."
             )
         if self._base is not self._files and stored.get("quantization_config"):
             raise Error(

@@ -4,11 +4,11 @@ import os
 import re
 from typing import TypeVar
 
-from speculative.checkpoints.steps import T5X_STEPS, TRAINER_STEPS
+from speculative.checkpoints.steps import T5X_STEPS, trainer_model
 from speculative.checkpoints.t5x import holds_t5x
 from speculative.errors import Error
 from speculative.io.storage import Folder, is_remote
-from speculative.models.from_huggingface import CONFIG_FILES, HuggingFaceModel
+from speculative.models.from_huggingface import HuggingFaceModel
 from speculative.models.from_t5x import T5xModel
 from speculative.models.stored import StoredModel
 from speculative.models.t5 import T5X_CHECKPOINTS
@@ -31,8 +31,7 @@ def open_model(name: str, revision: str | None = None) -> StoredModel:
     if is_folder:
         if holds_t5x(folder := Folder(name)):
             return T5xModel(str(folder))
-        step = _trainer_step(folder)
-        return HuggingFaceModel(name if step is folder else str(step))
+        return HuggingFaceModel(trainer_model(name))
     if name in T5X_CHECKPOINTS:
         return T5xModel(name)
     if _LIKE_A_SHORT_NAME.fullmatch(name):
@@ -52,11 +51,6 @@ def pinned(name: T) -> T | str:
     if path in _KEYWORDS or not (exists or is_remote(path)):
         return name
     folder = Folder(path)
-    step = T5X_STEPS.latest(folder) if folder.remote or holds_t5x(folder) else _trainer_step(folder)
+    is_t5x = folder.remote or holds_t5x(folder)
+    step = T5X_STEPS.latest(folder) if is_t5x else trainer_model(str(folder))
     return f"{step}{name.removeprefix(path)}"
-
-
-def _trainer_step(folder: Folder) -> Folder:
-    """The final model, if transformers' Trainer has saved one beside its steps."""
-    has_model = any(os.path.exists(f"{folder}/{name}") for name in CONFIG_FILES)
-    return folder if has_model else TRAINER_STEPS.latest(folder)

@@ -3,6 +3,7 @@
 import os
 
 from speculative.checkpoints.hub import ModelFiles, damaged
+from speculative.checkpoints.steps import trainer_model
 from speculative.errors import Error
 from speculative.io.storage import is_remote, read_file
 from speculative.text.huggingface import file_tokenizer, folder_tokenizer
@@ -19,7 +20,7 @@ def read_tokenizer(location: str, has_encoder: bool = True) -> Tokenizer:
     path = os.path.expanduser(location)
     is_file = os.path.isfile(path) or is_remote(path) or path.endswith((".model", ".json"))
     if os.path.isdir(path) or not is_file:
-        files = ModelFiles(location)
+        files = ModelFiles(trainer_model(location))
         if tokenizer := folder_tokenizer(files, files.read_json("config.json") or {}):
             return tokenizer
         raise Error(f"vocabulary {location} has no tokenizer; {_CHOICES}")

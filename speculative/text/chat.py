@@ -1,6 +1,7 @@
 """A conversation, checked and ready for a chat template."""
 
 import bisect
+import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
@@ -26,6 +27,11 @@ class Conversation(NamedTuple):
         if isinstance(given, Mapping):
             variables |= {k: v for k, v in given.items() if k in ("tools", "documents") and v}
             given = given.get("messages", ())
+        if isinstance(tools := variables.get("tools"), str):  # As many data sets store them.
+            try:
+                variables["tools"] = json.loads(tools)
+            except ValueError as error:
+                raise Error("tools is text, and not valid JSON; give a list of tools.") from error
         messages = [{"role": "user", "content": given}] if isinstance(given, str) else given
         if not isinstance(messages, list | tuple) or not messages:
             raise Error(f"A chat input is a text or a list of messages; give one like {_EXAMPLE}.")
@@ -34,7 +40,7 @@ class Conversation(NamedTuple):
     @property
     def is_continued(self) -> bool:
         """Whether the output goes on with the last message, as in transformers' pipeline."""
-        is_assistant = self.messages[-1]["role"] == "assistant"
+        is_assistant = self.messages[-1]["role"] == "assistant" and "content" in self.messages[-1]
         usual = is_assistant and not self.variables.get("add_generation_prompt")
         return bool(self.variables.get("continue_final_message", usual))
 
@@ -53,7 +59,7 @@ def cut_conversation(
 ) -> list[int]:
     """Drops the oldest turns, and then the start of the user's last message.
 
-    The system message stays, as does whatever the template writes first and last.
+    The system message and any later replies stay, as does all that the template writes around them.
     """
     roles = [message["role"] for message in chat.messages]
     first_turn = next((i for i, role in enumerate(roles) if role not in _INSTRUCTING_ROLES), 0)
@@ -67,9 +73,10 @@ def cut_conversation(
     if fitting < len(starts):
         return from_turn(starts[fitting])
 
-    # What two different messages have in common is the template's.
+    # What stays the same when that message changes is kept.
+    later = chat.messages[starts[-1] + 1 :]
     one, other = (
-        encode(chat._replace(messages=[*system, {"role": "user", "content": text}]))
+        encode(chat._replace(messages=[*system, {"role": "user", "content": text}, *later]))
         for text in ("a", "b")
     )
     tokens = from_turn(starts[-1])
@@ -77,8 +84,8 @@ def cut_conversation(
     least = head + 1 + shared_length(one[::-1], other[::-1])
     if most < least:
         raise Error(
-            f"The system message and the chat template leave no room in {most} tokens; raise "
-            f"--max_input_tokens to at least {least}."
+            f"The chat template and the messages that must stay leave no room in {most} tokens; "
+            f"raise --max_input_tokens to at least {least}."
         )
     return tokens[:head] + tokens[head - most :]
 

@@ -166,6 +166,23 @@ def test_any_files_with_several_references_and_metrics(cli, folders, load, tmp_p
     assert json.loads(cli("evaluate", "--gin_file=run/config.gin").out) == found
 
 
+def test_a_row_without_an_input_is_not_decoded_as_the_prefix_alone(evaluate, expected, tmp_path):
+    rows = [*ROWS[:2], {"en": None, "de": "a"}, {"en": " ", "de": "a"}, *ROWS[2:]]
+    (tmp_path / "rows.jsonl").write_text(json.dumps(rows))
+    assert "Skipping 2 rows" in evaluate().err and predicted(tmp_path / "run") == expected
+
+
+def test_a_saved_length_is_among_a_run_s_settings(cli, folders, tmp_path):
+    folder = shutil.copytree(folders.gpt2, tmp_path / "model")
+    (tmp_path / "in.txt").write_text("a fox")
+    tiny.reconfigure(folder / "generation_config.json", max_length=12, min_length=9)
+    flags = "--input", tmp_path / "in.txt", "--output_dir", tmp_path / "run", "--draft=none"
+    assert cli("evaluate", "--target", folder, *flags).status == 0
+    assert cli("evaluate", "--gin_file", tmp_path / "run/config.gin").status == 0
+    tiny.reconfigure(folder / "generation_config.json", max_length=20)
+    assert "max_length is 12, not 20" in cli("evaluate", "--target", folder, *flags).err
+
+
 def test_a_folder_in_use_or_of_another_program_is_refused(evaluate, tmp_path):
     with RunFolder(str(tmp_path / "run"), "predictions.jsonl") as folder:
         folder.resume({}, {}, {}, dict)

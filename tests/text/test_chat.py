@@ -73,7 +73,7 @@ def test_tools_and_other_variables_reach_the_template(chat):
     assert chat("Hi", chat_template_kwargs=variables) == (
         "[endoftext]clock[im_start]user\nHi[im_end][im_start]assistant\nNo thought."
     )
-    row = {"messages": [says("user", "Hi")], "tools": [{"name": "weather"}]}
+    row = {"messages": [says("user", "Hi")], "tools": '[{"name": "weather"}]'}
     assert chat(row, chat_template_kwargs=variables).startswith("[endoftext]weather[")
 
 
@@ -85,6 +85,8 @@ def test_a_cut_drops_old_turns_and_keeps_the_system_message_and_both_ends(chat):
     head, tail = "[endoftext][im_start]system\nBe brief.[im_end][im_start]user\n", short[-35:]
     cut = chat(messages, max_input_tokens=most - 4)
     assert cut.startswith(head) and cut.endswith(tail) and chat.length == most - 4
+    begun = chat([*messages, says("assistant", "Well,")], max_input_tokens=most)
+    assert begun.startswith(head) and begun.endswith(f"{tail}Well,")
     with pytest.raises(speculative.Error, match="raise --max_input_tokens to at least"):
         chat(messages, max_input_tokens=5)
 

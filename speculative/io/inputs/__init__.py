@@ -9,11 +9,19 @@ from typing import NamedTuple
 
 from speculative.errors import Error
 from speculative.io.inputs.files import display_name, has_fields, is_pipe, read_file
-from speculative.io.inputs.records import QUOTINGS, Content, Reading, Record, Row
+from speculative.io.inputs.records import (
+    QUOTINGS,
+    Content,
+    Reading,
+    Record,
+    Row,
+    is_blank,
+    with_prefix,
+)
 
 __all__ = [
-    "QUOTINGS", "Column", "Content", "Reading", "Record", "Row", "has_fields", "is_pipe",
-    "read_records", "read_rows",
+    "QUOTINGS", "Column", "Content", "Reading", "Record", "Row", "has_fields", "is_blank",
+    "is_pipe", "read_records", "read_rows", "with_prefix",
 ]  # fmt: skip
 
 _USUAL = Reading()
@@ -43,8 +51,8 @@ def read_rows(columns: Sequence[Column], reading: Reading = _USUAL) -> Iterator[
     def joined() -> Iterator[Row]:
         for parts in _in_step([map(_blank_if_empty, file) for file in files], paths):
             contents = {path: iter(part.contents) for path, part in zip(paths, parts, strict=True)}
-            is_blank = not any(part.contents for part in parts)
-            found = () if is_blank else tuple(next(contents[c.path], "") for c in columns)
+            is_empty = not any(part.contents for part in parts)
+            found = () if is_empty else tuple(next(contents[c.path], "") for c in columns)
             yield Row(parts[0].line, found)
 
     if reading.keep_blank_lines:
@@ -54,8 +62,7 @@ def read_rows(columns: Sequence[Column], reading: Reading = _USUAL) -> Iterator[
 
 def _blank_if_empty(row: Row) -> Row:
     """Whatever its other fields hold."""
-    is_empty = all(isinstance(content, str) and not content.strip() for content in row.contents)
-    return Row(row.line, ()) if is_empty else row
+    return Row(row.line, ()) if all(map(is_blank, row.contents)) else row
 
 
 def _in_step(files: Sequence[Iterator[Row]], paths: Sequence[str]) -> Iterator[list[Row]]:

@@ -46,6 +46,19 @@ class Reading:
         return text if self.keep_spaces else text.strip()
 
 
+def with_prefix(content: Content, prefix: str, where: str) -> Content:
+    """Only text takes one, with or without tools beside it."""
+    if isinstance(content, dict) and isinstance(text := content["messages"], str):
+        return content | {"messages": prefix + text}
+    if prefix and not isinstance(content, str):
+        raise Error(f"{where} is not plain text, so it takes no prefix; leave it out.")
+    return prefix + content if isinstance(content, str) else content
+
+
+def is_blank(content: Content) -> bool:
+    return isinstance(content, str) and not content.strip()
+
+
 def matching_names(field: str, names: Sequence[str]) -> list[int]:
     """The places of `field` among `names`. Case and spaces count only between rivals."""
     wanted = field.strip().casefold()

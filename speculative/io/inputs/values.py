@@ -18,7 +18,7 @@ def contents(row: object, fields: Fields, reading: Reading, where: str) -> tuple
     first, *others = (_pick(row, field, where) for field in fields)
     # A missing input is a blank one. A missing reference would spoil a score.
     found = [_checked(value, reading, where) for value in ("" if first is None else first, *others)]
-    if reading.chat and (tools := next(iter(_children(row, "tools")), None)):
+    if reading.chat and found[0] and (tools := next(iter(_children(row, "tools")), None)):
         found[0] = {"messages": found[0], "tools": tools}
     return tuple(found)
 
