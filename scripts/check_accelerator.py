@@ -11,6 +11,7 @@ import json
 import statistics
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,22 +21,20 @@ import numpy as np
 
 from speculative import Error
 from speculative.decoding import loop
-from speculative.drafters.recipe import Workshop
-from speculative.drafters.registry import open_draft
-from speculative.engine import placement
-from speculative.engine.batching import Batch, Prompt
+from speculative.drafters.registry import parse_draft
+from speculative.engine.request import Prompt
 from speculative.evaluation import provenance
+from speculative.generator import Generator
 from speculative.hardware.profiles.tpu import CHIPS
 from speculative.kernels import Backend
-from speculative.models import sizes
-from speculative.models.loaded import LoadedModel
-from speculative.models.opening import open_model
-from speculative.models.stored import StoredModel
+from speculative.loading import placement
+from speculative.loading.checkpoint import Checkpoint
+from speculative.loading.names import open_checkpoint
+from speculative.loading.target import Target
+from speculative.models.model import LoadedModel
 from speculative.options import Options
-from speculative.pipeline import Pipeline
 from speculative.profiling import estimates, timing
 from speculative.profiling.measures import measure_costs
-from speculative.target import Target
 
 SMALL = "t5_1_1_small"
 _LARGEST_FIRST = ("t5_1_1_xxl", "t5_1_1_xl", "t5_1_1_large", SMALL)
@@ -48,13 +47,13 @@ _CHECKS: dict[str, dict[str, Any]] = {
 }
 
 
-def random_model(stored: StoredModel, backend: Backend, bits: int | None = None) -> LoadedModel:
-    outline = stored.abstract(backend)
+def random_model(stored: Checkpoint, backend: Backend, bits: int | None = None) -> LoadedModel:
+    abstract = stored.abstract(backend)
     params = {
         name: _filler(like.shape, like.dtype, like.sharding)(seed)  # type: ignore[union-attr]
-        for seed, (name, like) in enumerate(outline.params.items())
+        for seed, (name, like) in enumerate(abstract.params.items())
     }
-    return dataclasses.replace(outline, params=params)
+    return dataclasses.replace(abstract, params=params)
 
 
 @functools.cache
@@ -67,24 +66,24 @@ def _filler(shape: tuple[int, ...], dtype: Any, sharding: Any) -> Any:
     return jax.jit(fill, out_shardings=sharding)
 
 
-def random_pipeline(target: str, draft: str, dtype: str | None) -> Pipeline:
-    stored, recipe = open_model(target), open_draft(draft, "", None)
-    drafts, devices = [model.config for model in recipe.models], placement.Devices.of_this_job()
-    backend = placement.choose(stored.config, drafts, devices, "xla", dtype)
-    return Pipeline(
-        Target(stored, None), Workshop(random_model(stored, backend), random_model), [recipe]
-    )
+def random_generator(target: str, draft: str, dtype: str | None) -> Generator:
+    source = Target(open_checkpoint(target), None)
+    config, devices = parse_draft(draft, source), placement.Devices.of_this_job()
+    others = [checkpoint.config for checkpoint in config.checkpoints]
+    backend = placement.choose(source.checkpoint.config, others, devices, "xla", dtype)
+    return Generator(source, random_model(source.checkpoint, backend), [config], random_model)
 
 
-def random_batch(pipeline: Pipeline, rows: int, length: int) -> Batch:
+def random_prompts(rows: int, length: int) -> list[Prompt]:
     tokens = np.random.default_rng(0).integers(3, 32_000, (rows, length)).tolist()
-    prompts = [Prompt(index, row, False) for index, row in enumerate(tokens)]
-    return next(pipeline.engine.batches(prompts, rows))
+    return [Prompt(index, row, False) for index, row in enumerate(tokens)]
 
 
-def compare(pipeline: Pipeline, batch: Batch, options: Options) -> dict[str, float]:
-    drafted = pipeline.decode(batch, options)
-    plain = pipeline.decode(batch, dataclasses.replace(options, gamma=0, draft_nodes=0))
+def compare(generator: Generator, prompts: Sequence[Prompt], options: Options) -> dict[str, float]:
+    drafted, plain = (
+        [results[0] for _, results in generator.results(prompts, settings)]
+        for settings in (options, dataclasses.replace(options, gamma=0, draft_nodes=0))
+    )
     return {
         "inputs": len(plain),
         "equal": sum(a.tokens == b.tokens for a, b in zip(drafted, plain, strict=True)),
@@ -92,18 +91,19 @@ def compare(pipeline: Pipeline, batch: Batch, options: Options) -> dict[str, flo
     }
 
 
-def measured_seconds(pipeline: Pipeline, batch: Batch, options: Options) -> dict[str, float]:
+def measured_seconds(
+    generator: Generator, prompts: Sequence[Prompt], options: Options
+) -> dict[str, float]:
     """A step and a block are timed in the loop. Calls of the two parts alone split the block."""
-    engine = pipeline.engine
-    ways = {g: (engine, dataclasses.replace(options, gamma=g)) for g in (0, _GAMMA)}
-    runs = timing.time_in_turn(ways, batch, _REPEATS)
+    ways = {g: (generator, dataclasses.replace(options, gamma=g)) for g in (0, _GAMMA)}
+    runs = timing.time_in_turn(ways, prompts, _REPEATS)
     step, block = ((run.seconds - run.prefill_seconds) / run.calls for run in runs.values())
-    costs = measure_costs(pipeline, batch, options, [_GAMMA])
+    costs = measure_costs(generator, prompts, options, [_GAMMA])
     draft_share = _GAMMA * costs.c / (_GAMMA * costs.c + costs.v[_GAMMA])
 
-    started = engine.batch_decoder(batch, options)
-    decoder, state, no_blocks = started.decoder, started.start(), (np.int32(0), np.int32(1))
-    program, entries = engine.programs.get(loop.run, decoder, state, *no_blocks, donate=(1,)), []
+    started = generator.scheduler().batch_for(prompts, options)
+    decoder, state, no_blocks = started.decoder, started.prefill(), (np.int32(0), np.int32(1))
+    program, entries = generator.programs.get(loop.run, decoder, state, *no_blocks, donate=(1,)), []
     for _ in range(_REPEATS):
         began = time.perf_counter()
         _, state = jax.block_until_ready(program(decoder, state, *no_blocks))
@@ -117,18 +117,23 @@ def measured_seconds(pipeline: Pipeline, batch: Batch, options: Options) -> dict
     }
 
 
-def estimated_seconds(pipeline: Pipeline, batch: Batch, options: Options) -> dict[str, Any]:
-    engine, kind = pipeline.engine, jax.devices()[0].device_kind
+def estimated_seconds(
+    generator: Generator, prompts: Sequence[Prompt], options: Options
+) -> dict[str, Any]:
+    kind = jax.devices()[0].device_kind
     if chip := next((chip for chip in CHIPS.values() if kind in chip.kinds), None):
         drafted, plain = (
-            estimates.of_programs(engine, batch, dataclasses.replace(options, gamma=gamma), chip)
+            estimates.of_programs(
+                generator, prompts, dataclasses.replace(options, gamma=gamma), chip
+            )
             for gamma in (_GAMMA, 0)
         )
-        return {"basis": "the TPU compiler"} | estimates.by_name(drafted, plain, engine, chip)
-    expected = engine.drafts[0].estimate
+        return {"basis": "the TPU compiler"} | estimates.by_name(drafted, plain, generator, chip)
+    target = generator.policy.timing
+    expected = generator.policy.drafts[0].estimate(target)
     return {
         "basis": "the device's profile",
-        "prefill": (pipeline.workshop.timing.prefill + expected.prefill) * batch.width,
+        "prefill": (target.prefill + expected.prefill) * len(prompts[0].tokens),
         "plain_step": expected.costs.target(1),
         "draft_step": expected.costs.draft(1),
         "target_pass": expected.costs.target(_GAMMA + 1),
@@ -139,7 +144,7 @@ def estimated_seconds(pipeline: Pipeline, batch: Batch, options: Options) -> dic
 def largest_that_fits() -> str:
     devices = placement.Devices.of_this_job()
     room = devices.memory * len(devices.all) / _BYTES_FOR_A_WEIGHT
-    return next(name for name in _LARGEST_FIRST if sizes.of(open_model(name).config).total < room)
+    return next(name for name in _LARGEST_FIRST if open_checkpoint(name).config.sizes.total < room)
 
 
 def main() -> int:
@@ -158,20 +163,20 @@ def main() -> int:
         print(f"{name}: {json.dumps(value)}", flush=True)
 
     # Only a copy of a random model agrees with it often enough to try the accepting path.
-    pipeline = random_pipeline(SMALL, "self", "float32")
-    batch = random_batch(pipeline, rows=2, length=24)
+    generator = random_generator(SMALL, "self", "float32")
+    prompts = random_prompts(rows=2, length=24)
     checks = {
-        name: compare(pipeline, batch, dataclasses.replace(options, **settings))
+        name: compare(generator, prompts, dataclasses.replace(options, **settings))
         for name, settings in _CHECKS.items()
     }
     record("float32", checks)
 
-    pipeline = random_pipeline(target, SMALL, None)
-    batch = random_batch(pipeline, rows=1, length=32 if on_cpu else 512)
-    record("pair", {"target": target, "draft": SMALL, **provenance.hardware(pipeline)})
-    record("pair_tokens", compare(pipeline, batch, options))
-    record("measured_seconds", measured_seconds(pipeline, batch, options))
-    record("estimated_seconds", estimated_seconds(pipeline, batch, options))
+    generator = random_generator(target, SMALL, None)
+    prompts = random_prompts(rows=1, length=32 if on_cpu else 512)
+    record("pair", {"target": target, "draft": SMALL, **provenance.hardware(generator)})
+    record("pair_tokens", compare(generator, prompts, options))
+    record("measured_seconds", measured_seconds(generator, prompts, options))
+    record("estimated_seconds", estimated_seconds(generator, prompts, options))
     print(f"Wrote {arguments.output}.", file=sys.stderr)
     return int(any(check["equal"] < check["inputs"] for check in checks.values()))
 

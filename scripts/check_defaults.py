@@ -10,7 +10,8 @@ import sys
 
 from bench import samples
 from bench.contenders import Contender, Worker
-from speculative.target import Target
+from speculative.input_processor import InputProcessor
+from speculative.loading.target import Target
 
 _DOCUMENT_TOKENS = range(1000, 3001)
 _QUESTIONS = (
@@ -22,8 +23,8 @@ _SYSTEM = {"role": "system", "content": "Answer from the article alone."}
 
 
 def questions(target: str, articles: list[str]) -> list[object]:
-    prompter = Target.open(target).prompter
-    long = [text for text in articles if len(prompter.tokens(text, "")) in _DOCUMENT_TOKENS]
+    input_processor = InputProcessor.of(Target.open(target))
+    long = [text for text in articles if len(input_processor.tokens(text, "")) in _DOCUMENT_TOKENS]
     return [
         [_SYSTEM, {"role": "user", "content": f"{text}\n\n{_QUESTIONS[i % len(_QUESTIONS)]}"}]
         for i, text in enumerate(long)

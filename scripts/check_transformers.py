@@ -10,8 +10,9 @@ from typing import Any
 import speculative
 from bench import samples
 from bench.contenders import Contender, Worker
+from speculative.input_processor import InputProcessor
+from speculative.loading.target import Target
 from speculative.options import Options
-from speculative.target import Target
 
 _TOLERANCE = 1e-3
 _SUMMARIES = {"num_beams": 4, "length_penalty": 2.0, "early_stopping": True, "min_new_tokens": 29,
@@ -37,10 +38,10 @@ def main() -> int:
     parser.add_argument("--max_input_tokens", type=int, default=512)
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     arguments = parser.parse_args()
-    prompter = Target.open(arguments.target).prompter
+    input_processor = InputProcessor.of(Target.open(arguments.target))
     cut = Options(max_input_tokens=arguments.max_input_tokens)
     inputs = [
-        prompter.prompt(0, f"summarize: {text}", cut).tokens
+        input_processor.prompt(0, f"summarize: {text}", cut).tokens
         for text in samples.shuffled(arguments.cnn, "article")[: arguments.articles]
     ]
     ours = speculative.load(arguments.target)

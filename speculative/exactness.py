@@ -12,12 +12,14 @@ from jax.scipy import stats
 from speculative.decoding.causal import CausalModel
 from speculative.decoding.processors import History
 from speculative.decoding.protocols import Drafter, Inputs, Model
+from speculative.decoding.sampling import Sampling
 from speculative.drafters.model import ModelDrafter
 from speculative.engine.controls import Controls
 from speculative.errors import Error
 from speculative.functional import decode
-from speculative.models.special import SpecialTokens
-from speculative.options import Options, require, require_whole
+from speculative.models.config import SpecialTokens
+from speculative.options import Options
+from speculative.validation import require, require_whole
 
 _EOS = 1
 _SOURCE = (0, 2, 3, 0, 2, 2, 1)  # Something to copy from.
@@ -127,7 +129,7 @@ def _probabilities(target: Any, length: int, options: Options) -> np.ndarray:
         ones = jnp.ones(len(texts), jnp.int32)
         history = History(jnp.asarray(texts), ones * (position + 1), ones, ones * (length + 1))
         logits = target.apply(target.params, texts)[:, position]
-        return rules.sampling.distribution(rules.process(history, logits))
+        return Sampling(*options.sampling).distribution(rules.process(history, logits))
 
     truth = np.ones(len(texts))
     for position in range(length):

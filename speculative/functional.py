@@ -7,26 +7,18 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from speculative.decoding import checks, rows
-from speculative.decoding.costs import Costs, PassTime, ScaledTime
-from speculative.decoding.loop import Decoder
-from speculative.decoding.protocols import Drafter, Inputs, Model, cost_of, needs_states
-from speculative.decoding.state import Request
-from speculative.drafters.external import adopt
-from speculative.drafters.model import ModelDrafter
+from speculative.decoding.protocols import Drafter, Inputs, Model
+from speculative.decoding.sampling import Sampling
+from speculative.decoding.state import BatchInputs
+from speculative.drafters.external import ExternalDraftConfig
 from speculative.engine.controls import Controls
-from speculative.engine.decoders import TREE_DEPTH, plain_beams, with_beam_draft
 from speculative.engine.embedded import run_to_the_end
 from speculative.errors import Error
-from speculative.models.loaded import LoadedModel
-from speculative.models.special import SpecialTokens
-from speculative.models.timing import Timing
-from speculative.options import Options, is_whole, require, require_whole
-
-# They are about text, or about the batches that the caller has already made.
-_NOT_HERE = ("stop", "output_prefix", "chat", "chat_template_kwargs", "generation_config",
-             "max_input_tokens", "batch_size")  # fmt: skip
-# For a model whose shapes are unknown: arithmetic takes as long as reading its weights at 16 rows.
-_UNKNOWN_PASS = PassTime(overhead=0, reading=1, arithmetic=1 / 16, per_token=0)
+from speculative.models.config import SpecialTokens
+from speculative.models.model import LoadedModel
+from speculative.options import DECLARATIONS, Options
+from speculative.policy import Policy
+from speculative.validation import is_whole, require, require_whole
 
 
 class Decoded(NamedTuple):
@@ -54,7 +46,7 @@ def decode(
     static. Pass the target and the drafter as arguments of your `jit`, or their weights become
     constants of its program.
     """
-    for name in keywords.keys() & _NOT_HERE:
+    for name in (k for k, option in DECLARATIONS.items() if option.needs_text and k in keywords):
         raise Error(f"decode works on one batch of token ids, and takes no {name}; leave it out.")
     require_whole("max_new_tokens", max_new_tokens, 1)
     seed = 0 if seed is None else seed
@@ -63,10 +55,9 @@ def decode(
     if options.logprobs and options.num_beams > 1:
         raise Error("decode gives no logprobs for beams; leave logprobs or num_beams out.")
     inputs = checks.checked_inputs(inputs)
-    drafter = None if drafter is None or options.gamma == 0 else adopt(drafter)
     decoder = _decoder(target, drafter, _stop_tokens(eos), options, len(inputs.prefix))
     index = jnp.arange(len(inputs.prefix))
-    request = Request(inputs, jnp.full_like(index, max_new_tokens), jnp.uint32(seed), index)
+    request = BatchInputs(inputs, jnp.full_like(index, max_new_tokens), jnp.uint32(seed), index)
     final = run_to_the_end(decoder, request, max_new_tokens)
 
     start, calls, logprobs = final.start, final.calls, None
@@ -89,32 +80,15 @@ def decode(
 def _decoder(
     target: Any, drafter: Drafter | None, stop: tuple[int, ...], options: Options, batch: int
 ) -> Any:
-    special, time, skips_unused = SpecialTokens(stop, start=0), _UNKNOWN_PASS, False
+    special = SpecialTokens(stop, start=0)
     if isinstance(target, LoadedModel):
-        special, time = target.special._replace(stop=stop), Timing.of(target).decoding
-        skips_unused = target.backend.native
-        target = target.keeping_states() if needs_states(drafter) else target
+        special = target.special._replace(stop=stop)
     else:
         target = checks.CheckedModel.adopt(target)
     rules = Controls(special, target.vocab_size).rules(options)
-    costs = Costs(time, ScaledTime(time, cost_of(drafter)), skips_unused=skips_unused)
-    fixed = None if options.gamma == "auto" else int(options.gamma)
-
-    if options.num_beams > 1:
-        plain = plain_beams(target, rules, options)
-        if drafter is None:
-            return plain
-        if not isinstance(drafter, ModelDrafter):
-            raise Error("Beam search needs a ModelDrafter, or None, as the drafter.")
-        tree = costs.best_beam_tree(batch, options.num_beams, options.draft_beams, fixed)
-        return with_beam_draft(plain, drafter, *tree)
-    nodes = options.draft_nodes or 0
-    if drafter is None:
-        return Decoder(target, None, rules, gamma=0, copies=options.samples)
-    if fixed:
-        return Decoder(target, drafter, rules, fixed, nodes, copies=options.samples)
-    gamma = min(TREE_DEPTH, nodes) or costs.widest_gamma(batch * options.samples)
-    return Decoder(target, drafter, rules, gamma, nodes, costs, options.samples)
+    drafts = [] if drafter is None or options.gamma == 0 else [ExternalDraftConfig(drafter)]
+    decoder: Any = Policy(target, drafts).choose(options, rules, batch * options.samples).decoder
+    return decoder.with_sampling(Sampling(*options.sampling)) if options.temperature else decoder
 
 
 def _stop_tokens(eos: Any) -> tuple[int, ...]:

@@ -7,14 +7,13 @@ from typing import Any
 
 from speculative.errors import Error, first_line
 from speculative.io.storage import read_file
-from speculative.options import Inherited, Options, is_whole, require
+from speculative.options import DECLARATIONS, Group, Inherited, Options
+from speculative.validation import is_whole, require
 
 Values = Mapping[str, Any]
 
 _OPT_OUT = "add --generation_config none to leave the file out."
-_SAME_NAME = ("max_new_tokens", "min_new_tokens", "repetition_penalty", "no_repeat_ngram_size")
-_BEAMS = ("length_penalty", "early_stopping")
-_SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": None, "min_p": None}  # With their defaults.
+_SAMPLING_DEFAULTS = {"temperature": 1.0, "top_k": 50}  # transformers'.
 # What is not implemented, with the value at which it does nothing, by where it has an effect.
 _UNSUPPORTED: dict[str, dict[str, object]] = {
     "always": {
@@ -92,29 +91,32 @@ def _strategy(values: Values, given: Values, is_named: bool) -> dict[str, Any]:
     if has_beams or is_named:
         taken["beam_search"] = "transformers"
     if (taken | dict(given)).get("beam_search") == "transformers":
-        taken |= {name: values[name] for name in _BEAMS if name in values}
+        taken |= _translated(values, "beams")
     if is_sampled:
-        taken |= _SAMPLING if samples or is_named else {}
-        taken |= {name: values[name] for name in _SAMPLING if name in values}
+        taken |= _SAMPLING_DEFAULTS if samples or is_named else {}
+        taken |= _translated(values, "sampling")
     count = values.get("num_return_sequences", 0)
     if is_whole(count, 1) and is_whole(beams, 1):
         taken["num_return_sequences"] = count if is_sampled else min(count, beams)
     return taken
 
 
+def _translated(values: Values, *groups: Group) -> dict[str, Any]:
+    """The file's settings for the options in these groups, by our names."""
+    options = ((name, each) for name, each in DECLARATIONS.items() if each.group in groups)
+    return {name: values[str(each.theirs)] for name, each in options if each.theirs in values}
+
+
 def _controls(values: Values) -> dict[str, Any]:
-    taken = {name: values[name] for name in _SAME_NAME if name in values}
-    if "stop_strings" in values:
-        taken["stop"] = values["stop_strings"]
+    taken = _translated(values, "controls", "sizes")
     banned, suppressed = (values.get(name, []) for name in ("bad_words_ids", "suppress_tokens"))
     for name, listed in (("bad_words_ids", banned), ("suppress_tokens", suppressed)):
         require(f"The generation config's {name}", listed, isinstance(listed, list), "a list")
     # transformers drops a ban on EOS alone.
     eos = values.get("eos_token_id")
     ends = [[token] for token in (eos if isinstance(eos, list) else [eos])]
-    if words := [*(word for word in banned if word not in ends), *([t] for t in suppressed)]:
-        taken["bad_words"] = words
-    return taken
+    words = [*(word for word in banned if word not in ends), *([t] for t in suppressed)]
+    return taken | ({"bad_words": words} if banned or suppressed else {})
 
 
 def _lengths(values: Values, given: Values, has_encoder: bool) -> dict[str, Any]:

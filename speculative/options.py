@@ -1,68 +1,46 @@
-"""The settings of loading and decoding, checked before anything heavy is imported."""
+"""The options of loading and decoding, checked before anything heavy is imported.
+
+A decoding option is declared once, as a field of `Options`. Its flag, help, gin name, check and
+name in transformers follow from that.
+"""
 
 import dataclasses
-import difflib
-import math
-import numbers
-import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Self
 
-from speculative.errors import Error, excerpt
+from speculative.errors import Error
+from speculative.validation import (
+    SWITCH,
+    Domain,
+    is_text,
+    is_whole,
+    number,
+    one_of,
+    require,
+    require_choice,
+    require_whole,
+    suggestion,
+    whole,
+)
 
 VERIFIERS = ("coupled", "token", "block", "rejection")
 KERNELS = ("auto", "native", "xla")
 DTYPES = ("float32", "bfloat16", "int8")
-BEAM_SEARCHES = ("t5x", "transformers")
 MAX_GAMMA = 64
 MAX_BEAMS = 256
 MAX_DRAFT_NODES = 255
 MAX_BEAM_NODES = 8192  # The target gives logits for all of them at once.
 MAX_NGRAM = 64
-_MOST_NEW_TOKENS = 2**30
 MAX_PHRASE_BYTES = 2048  # Of all stop strings, or of all bad words. Each byte is a row of a table.
 MAX_ENCODER_INPUT = 16_384  # Tokens. T5 has no last position, but its time grows with the square.
 CONTINUATION_TOKENS = 256  # The default limit of an output that has no natural end.
-# A generation config may supply what these depend on.
-_COMPLETED_BY_A_FILE = ("num_return_sequences", "early_stopping", "length_penalty")
 # transformers would take these for instructions to itself, and not give them to the template.
 _NOT_FOR_TEMPLATES = {
     "chat_template", "conversation", "max_length", "messages", "padding",
     "return_assistant_tokens_mask", "return_dict", "return_tensors", "sanitize_control_tokens",
     "tokenize", "tokenizer_kwargs", "truncation",
 }  # fmt: skip
-_SURROGATE = re.compile("[\ud800-\udfff]")
-
-
-def suggestion(name: str, known: Iterable[str]) -> str:
-    """The remedy for a misspelt name."""
-    known = sorted(known)
-    close = known if len(known) == 1 else difflib.get_close_matches(name, known, n=1)
-    return f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}."
-
-
-def require(name: str, value: object, holds: bool, wanted: str) -> None:
-    if not holds:
-        raise Error(f"{name} is {excerpt(value)}; set it to {wanted}.")
-
-
-def require_choice(name: str, value: object, choices: Collection[str]) -> None:
-    require(
-        name, value, isinstance(value, str) and value in choices, f"one of {', '.join(choices)}"
-    )
-
-
-def is_whole(value: Any, least: int, most: float = 2**31 - 1) -> bool:
-    is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    return is_integer and least <= value <= most
-
-
-def require_whole(name: str, value: object, least: int, most: int = 2**31 - 1) -> None:
-    require(name, value, is_whole(value, least, most), f"a whole number from {least} to {most}")
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
 def placement_of(load: Mapping[str, Any]) -> dict[str, Any]:
@@ -80,6 +58,15 @@ def check_placement(
         require_whole("model_parallel", model_parallel, 1)
 
 
+class SamplingParams(NamedTuple):
+    """With "off" as a number, so that a batch holds each setting as an array."""
+
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+
+
 class Inherited(NamedTuple):
     """What came from a generation config."""
 
@@ -90,121 +77,224 @@ class Inherited(NamedTuple):
     min_length: int = 0
 
 
+Group = Literal["draft", "sampling", "controls", "sizes", "beams", "chat", "output", "config"]
+
+
+class Declaration(NamedTuple):
+    group: Group  # A command takes whole groups as its flags.
+    domain: Domain  # Of each item, for a list.
+    help: str
+    theirs: str | None = None  # Its name in transformers' generation config, where it has one.
+    per_request: bool = False  # Whether the requests of one batch may differ in it.
+    needs_text: bool = False  # Then `speculative.decode`, which works on ids, does not take it.
+
+
+def _option(default: Any, *declaration: Any, **properties: Any) -> Any:
+    """An option whose default is None also takes None, and one with a tuple takes a list."""
+    return dataclasses.field(
+        default=default, metadata={"": Declaration(*declaration, **properties)}
+    )
+
+
+_SHARE = number(lambda value: 0 < value <= 1, "above 0 and at most 1")
+
+
+def _is_word(word: object) -> bool:
+    are_ids = isinstance(word, tuple) and word != () and all(is_whole(token, 0) for token in word)
+    return are_ids or is_text(word)
+
+
+def _is_json_object(value: object) -> bool:
+    return isinstance(value, Mapping) and all(isinstance(key, str) for key in value)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    """The keywords of `Generator.generate`, which are also flags and gin names."""
+    """The keywords of `Generator.generate`."""
 
-    # How tokens are drafted and verified.
-    gamma: int | str = "auto"
-    draft_nodes: int | None = None
-    draft_beams: int | None = None
-    verifier: str | Callable | None = None
-    lenience: float = 1.0
-    # How they are chosen.
-    temperature: float = 0.0
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    seed: int | None = None  # None is 0, but for a generator's later calls.
-    num_return_sequences: int = 1
-    num_beams: int = 1
-    beam_search: str = "t5x"
-    length_penalty: float | None = None  # Each kind of search has its own default.
-    early_stopping: bool | str = False
-    # What the output may be.
-    max_new_tokens: int | None = None  # None leaves each prompt its own default.
-    min_new_tokens: int = 0
-    repetition_penalty: float = 1.0
-    no_repeat_ngram_size: int = 0
-    bad_words: Sequence[str | Sequence[int]] = ()
-    stop: Sequence[str] = ()
-    output_prefix: str = ""
-    processors: Sequence[Callable] = ()
-    # The rest.
-    generation_config: str | None = "model"  # Where defaults were taken from.
-    logprobs: bool = False
-    chat: bool = False
-    chat_template_kwargs: Mapping[str, Any] | None = None
-    max_input_tokens: int | None = None  # None refuses a long input, and never cuts it.
-    batch_size: int | None = None
+    gamma: int | str = _option(
+        "auto", "draft",
+        Domain("literal", lambda value: value == "auto" or is_whole(value, 0, MAX_GAMMA),
+               f"auto or a whole number from 0 to {MAX_GAMMA}"),
+        "Tokens drafted for each call of the target, or auto (default).",
+    )  # fmt: skip
+    draft_nodes: int | None = _option(
+        None, "draft", whole(0, MAX_DRAFT_NODES),
+        "The size of a draft tree; 0 is a chain. Default: chosen for the device.",
+    )  # fmt: skip
 
-    inherited: Inherited = Inherited()  # The one field that is no keyword.
+    temperature: float = _option(
+        0.0, "sampling", number(lambda value: value >= 0, "0 (greedy) or more"),
+        "Default 0: greedy.", theirs="temperature", per_request=True,
+    )  # fmt: skip
+    top_k: int | None = _option(
+        None, "sampling", whole(0), "Sample among the k likeliest tokens. Default: all.",
+        theirs="top_k", per_request=True,
+    )  # fmt: skip
+    top_p: float | None = _option(
+        None, "sampling", _SHARE,
+        "Sample among the likeliest tokens that hold this much. Default: all.",
+        theirs="top_p", per_request=True,
+    )  # fmt: skip
+    min_p: float | None = _option(
+        None, "sampling", number(lambda value: 0 <= value <= 1, "0 to 1"),
+        "Sample among tokens with this share of the top probability. Default: all.",
+        theirs="min_p", per_request=True,
+    )  # fmt: skip
+    seed: int | None = _option(
+        None, "sampling", whole(0, 2**32 - 1), "Default 0.", per_request=True
+    )
+    verifier: str | Callable | None = _option(
+        None, "sampling", one_of(*VERIFIERS, or_function=True),
+        "coupled (default), token, block or rejection.",
+    )  # fmt: skip
+    lenience: float = _option(
+        1.0, "sampling", _SHARE, "Below 1, accepts more drafts and changes the output. Default 1."
+    )
 
-    @classmethod
-    def names(cls) -> list[str]:
-        return [field.name for field in dataclasses.fields(cls) if field.name != "inherited"]
+    num_beams: int = _option(
+        1, "beams", whole(1, MAX_BEAMS), "Beam search with this many beams. Default 1: none."
+    )
+    draft_beams: int | None = _option(
+        None, "beams", whole(1, MAX_BEAMS),
+        "The width of the draft's search. Default: chosen for you.",
+    )  # fmt: skip
+    beam_search: str = _option(
+        "t5x", "beams", one_of("t5x", "transformers"),
+        "Whose scores and stopping rule: t5x (default) or transformers.",
+    )  # fmt: skip
+    length_penalty: float | None = _option(
+        None, "beams", number(lambda value: abs(value) <= 10, "-10 to 10"),
+        "Default: 0.6 for t5x, 1 for transformers.", theirs="length_penalty",
+    )  # fmt: skip
+    early_stopping: bool | str = _option(
+        False, "beams",
+        Domain("literal", lambda value: isinstance(value, bool) or value == "never",
+               "true, false or never"),
+        "For transformers' search: true, false (default) or never.", theirs="early_stopping",
+    )  # fmt: skip
+
+    min_new_tokens: int = _option(
+        0, "controls", whole(0, 2**30), "The output may not end sooner. Default 0.",
+        theirs="min_new_tokens",
+    )  # fmt: skip
+    repetition_penalty: float = _option(
+        1.0, "controls", number(lambda value: value > 0, "above 0"),
+        "Above 1, lowers the tokens that were seen. Default 1.", theirs="repetition_penalty",
+    )  # fmt: skip
+    no_repeat_ngram_size: int = _option(
+        0, "controls", whole(0, MAX_NGRAM),
+        "No run of so many tokens occurs twice. Default 0: off.", theirs="no_repeat_ngram_size",
+    )  # fmt: skip
+    bad_words: Sequence[str | Sequence[int]] = _option(
+        (), "controls", Domain("texts", _is_word, "text or ids"),
+        "Text that may not appear. Repeat the flag for several.", theirs="bad_words_ids",
+    )  # fmt: skip
+    stop: Sequence[str] = _option(
+        (), "controls", Domain("texts", is_text, "text that is not empty"),
+        "Text that ends the output. Repeat the flag for several.",
+        theirs="stop_strings", needs_text=True,
+    )  # fmt: skip
+    output_prefix: str = _option(
+        "", "controls", Domain("text", lambda value: value == "" or is_text(value), "text"),
+        "Text that the output must start with.", needs_text=True,
+    )  # fmt: skip
+    processors: Sequence[Callable] = _option(
+        (), "controls", Domain(None, callable, "a function of (history, logits)"),
+        "Logits processors of your own.", theirs="logits_processor",
+    )  # fmt: skip
+
+    max_new_tokens: int | None = _option(
+        None, "sizes", whole(1, 2**30),
+        "Default: room for a whole answer; 256 for a bare continuation.",
+        theirs="max_new_tokens", per_request=True,
+    )  # fmt: skip
+    max_input_tokens: int | None = _option(
+        None, "sizes", whole(1), "Cut longer inputs. Default: an input is read whole.",
+        per_request=True, needs_text=True,
+    )  # fmt: skip
+    batch_size: int | None = _option(
+        None, "sizes", whole(1), "Inputs decoded together. Default: chosen for the device.",
+        needs_text=True,
+    )  # fmt: skip
+
+    chat: bool = _option(
+        False, "chat", SWITCH,
+        "An input is a user's message, or a list of messages, for a chat model.", needs_text=True,
+    )  # fmt: skip
+    chat_template_kwargs: Mapping[str, Any] | None = _option(
+        None, "chat", Domain("literal", _is_json_object, "a JSON object"),
+        'JSON for the template, such as {"enable_thinking": false}.',
+        per_request=True, needs_text=True,
+    )  # fmt: skip
+
+    num_return_sequences: int = _option(
+        1, "output", whole(1, MAX_BEAMS), "Samples, or best beams, for each input. Default 1."
+    )
+    logprobs: bool = _option(
+        False, "output", SWITCH, "Print JSON Lines, with the log-probability of each token.",
+        theirs="output_scores",
+    )  # fmt: skip
+    generation_config: str | None = _option(
+        "model", "config",
+        Domain("text", lambda value: isinstance(value, str | os.PathLike | None),
+               "model, none, or the path of a file"),
+        "The generation_config.json to follow: model (default), a file or none.",
+        per_request=True, needs_text=True,
+    )  # fmt: skip
+
+    inherited: Inherited = Inherited()  # The one field that is no option.
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any], inherited: Inherited | None = None) -> Self:
         for name in keywords:
-            if name not in cls.names():
-                remedy = OUR_NAME_FOR.get(name) or suggestion(name, cls.names())
-                raise Error(f"There is no option {name}; {remedy}")
+            if name not in DECLARATIONS:
+                raise Error(f"There is no option {name}; {remedy_for(name, DECLARATIONS)}")
         return cls(**keywords, inherited=inherited or Inherited())
 
     @classmethod
     def check_given(cls, keywords: Mapping[str, Any]) -> None:
         """Raises for what is wrong whatever the model's generation config holds."""
-        cls.from_keywords({k: v for k, v in keywords.items() if k not in _COMPLETED_BY_A_FILE})
+        depend_on_file = "num_return_sequences", "early_stopping", "length_penalty"
+        cls.from_keywords({k: v for k, v in keywords.items() if k not in depend_on_file})
 
     @property
     def keywords(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.names()}
+        return {name: getattr(self, name) for name in DECLARATIONS}
 
     def __post_init__(self) -> None:
-        for name in ("bad_words", "stop", "processors"):
-            object.__setattr__(self, name, _as_tuple(getattr(self, name)))
+        for name, declaration in DECLARATIONS.items():
+            value, default = getattr(self, name), getattr(Options, name)
+            if is_list := default == ():
+                object.__setattr__(self, name, value := _as_tuple(value))
+            _, holds, wanted = declaration.domain
+            for item in value if is_list else [value]:
+                is_unset = item is None and default is None
+                require(
+                    f"One of {name}" if is_list else name, item, is_unset or holds(item), wanted
+                )
         if self.length_penalty is None:
             object.__setattr__(self, "length_penalty", 0.6 if self.beam_search == "t5x" else 1.0)
-        for name in ("max_input_tokens", "batch_size"):
-            if getattr(self, name) is not None:
-                require_whole(name, getattr(self, name), 1)
-        for name in ("logprobs", "chat"):
-            require(
-                name, getattr(self, name), getattr(self, name) in (True, False), "True or False"
-            )
-        self._check_template_variables()
-        self._check_sampling()
+        self._check_chat()
         self._check_drafting()
         self._check_controls()
         self._check_beams()
 
-    def _check_template_variables(self) -> None:
-        if (variables := self.chat_template_kwargs) is None:
-            return
-        holds = isinstance(variables, Mapping) and all(isinstance(key, str) for key in variables)
-        wanted = 'a JSON object, such as {"enable_thinking": false}'
-        require("chat_template_kwargs", variables, holds, wanted)
+    # The rest of the checks are between options.
+
+    def _check_chat(self) -> None:
+        variables = self.chat_template_kwargs or {}
         if reserved := variables.keys() & _NOT_FOR_TEMPLATES:
             raise Error(f"chat_template_kwargs cannot set {min(reserved)}; leave it out.")
         if variables and not self.chat:
             raise Error("chat_template_kwargs are for a chat template; add chat.")
 
-    def _check_sampling(self) -> None:
-        temperature_holds = _is_number(self.temperature) and self.temperature >= 0
-        require("temperature", self.temperature, temperature_holds, "0 (greedy) or more")
-        if self.top_k is not None:
-            require("top_k", self.top_k, is_whole(self.top_k, 0), "a whole number, or 0 for off")
-        top_p = 1.0 if self.top_p is None else self.top_p
-        for name, share in (("top_p", top_p), ("lenience", self.lenience)):
-            require(name, share, _is_number(share) and 0 < share <= 1, "above 0 and at most 1")
-        if self.min_p is not None:
-            require("min_p", self.min_p, _is_number(self.min_p) and 0 <= self.min_p <= 1, "0 to 1")
-        if self.seed is not None:
-            require_whole("seed", self.seed, 0, 2**32 - 1)
-
     def _check_drafting(self) -> None:
-        gamma_holds = self.gamma == "auto" or is_whole(self.gamma, 0, MAX_GAMMA)
-        require("gamma", self.gamma, gamma_holds, f"auto or a whole number from 0 to {MAX_GAMMA}")
-        if self.verifier is not None and not callable(self.verifier):
-            require_choice("verifier", self.verifier, VERIFIERS)
         if self.lenience < 1 and self.chosen_verifier != "token":
             raise Error(
                 f"lenience works only with the token verifier, but verifier is {self.verifier}; "
                 "leave one of them out."
             )
-        if self.draft_nodes is not None:
-            require_whole("draft_nodes", self.draft_nodes, 0, MAX_DRAFT_NODES)
         if self.draft_nodes and not self.allows_trees:
             raise Error(
                 "draft_nodes needs greedy decoding or the coupled verifier, with no lenience and "
@@ -212,51 +302,30 @@ class Options:
             )
 
     def _check_controls(self) -> None:
-        most = _MOST_NEW_TOKENS if self.max_new_tokens is None else self.max_new_tokens
-        require_whole("max_new_tokens", most, 1, _MOST_NEW_TOKENS)
-        fits = is_whole(self.min_new_tokens, 0, most)
+        least, most = self.min_new_tokens, self.max_new_tokens
         wanted = f"a whole number from 0 to max_new_tokens ({most})"
-        require("min_new_tokens", self.min_new_tokens, fits, wanted)
-        penalty = self.repetition_penalty
-        require("repetition_penalty", penalty, _is_number(penalty) and penalty > 0, "above 0")
-        require_whole("no_repeat_ngram_size", self.no_repeat_ngram_size, 0, MAX_NGRAM)
-        for processor in self.processors:
-            holds = callable(processor)
-            require("A processor", processor, holds, "a function of (history, logits)")
-        prefix = self.output_prefix
-        require("output_prefix", prefix, prefix == "" or _is_text(prefix), "text")
-        for word in self.bad_words:
-            are_ids = isinstance(word, tuple) and all(is_whole(token, 0) for token in word)
-            require("A bad word", word, _is_text(word) or (are_ids and word != ()), "text or ids")
+        require("min_new_tokens", least, most is None or least <= most, wanted)
         for text in self.stop:
-            require("A stop string", text, _is_text(text), "text that is not empty")
             if any(isinstance(word, str) and word in text for word in self.bad_words):
                 raise Error(f"The stop string {text!r} holds one of bad_words; leave one out.")
         for name in ("bad_words", "stop"):
             texts = [text for text in getattr(self, name) if isinstance(text, str)]
             if len("".join(texts).encode()) > MAX_PHRASE_BYTES:
                 raise Error(f"{name} has over {MAX_PHRASE_BYTES} bytes of text; give fewer.")
-            if any(text in prefix for text in texts):
+            if any(text in self.output_prefix for text in texts):
                 raise Error(f"output_prefix holds text that is in {name}; leave one out.")
 
     def _check_beams(self) -> None:
-        require_whole("num_beams", self.num_beams, 1, MAX_BEAMS)
-        require_choice("beam_search", self.beam_search, BEAM_SEARCHES)
-        if self.draft_beams is not None:
-            holds = is_whole(self.draft_beams, self.num_beams, MAX_BEAMS)
-            wanted = f"a whole number from num_beams ({self.num_beams}) to {MAX_BEAMS}"
-            require("draft_beams", self.draft_beams, holds, wanted)
-        penalty, least = self.length_penalty, 0 if self.beam_search == "t5x" else -10
-        holds = _is_number(penalty) and least <= penalty <= 10  # type: ignore[operator]
-        require("length_penalty", penalty, holds, f"{least} to 10")
-        early = self.early_stopping
-        holds = isinstance(early, bool) or early == "never"
-        require("early_stopping", early, holds, "true, false or never")
-        if early and self.beam_search == "t5x":
-            raise Error("early_stopping is transformers' rule; add beam_search=transformers.")
+        wanted = f"a whole number from num_beams ({self.num_beams}) to {MAX_BEAMS}"
+        is_wide_enough = (self.draft_beams or MAX_BEAMS) >= self.num_beams
+        require("draft_beams", self.draft_beams, is_wide_enough, wanted)
+        if self.beam_search == "t5x":
+            penalty = self.length_penalty or 0
+            require("length_penalty", penalty, penalty >= 0, "0 to 10")
+            if self.early_stopping:
+                raise Error("early_stopping is transformers' rule; add beam_search=transformers.")
 
         count = self.num_return_sequences
-        require_whole("num_return_sequences", count, 1, MAX_BEAMS)
         if count > self.num_beams and (self.num_beams > 1 or self.temperature == 0):
             raise Error(
                 f"num_return_sequences is {count}, which needs a temperature or as many beams; "
@@ -289,6 +358,19 @@ class Options:
         """The rows that each input takes in a batch."""
         return self.num_return_sequences if self.num_beams == 1 else 1
 
+    @property
+    def sampling(self) -> SamplingParams:
+        return SamplingParams(self.temperature, self.top_k or 0, self.top_p or 1, self.min_p or 0)
+
+    @property
+    def batch_settings(self) -> dict[str, Any]:
+        """Requests with equal ones can share a compiled loop."""
+        shared = {k: v for k, v in self.keywords.items() if not DECLARATIONS[k].per_request}
+        # Greedy decoding is the coupled verifier without noise.
+        verifier = self.chosen_verifier if self.temperature else "coupled"
+        objects = {"verifier": verifier, "processors": [*map(id, self.processors)]}
+        return shared | objects | {"min_length": self.inherited.min_length}
+
     def idle_settings(self) -> list[str]:
         """Those that are set, and that greedy decoding ignores."""
         off = {"top_k": 0, "top_p": 1, "min_p": 0}
@@ -296,21 +378,22 @@ class Options:
         return named if self.temperature == 0 else []
 
 
-# What to say to someone who uses one of transformers' names.
-OUR_NAME_FOR = {
+DECLARATIONS: dict[str, Declaration] = {
+    field.name: field.metadata[""] for field in dataclasses.fields(Options) if field.metadata
+}
+# transformers' arguments that are no option of ours under another name.
+_REMEDIES = {
     "do_sample": "set temperature above 0 to sample.",
     "max_length": "use max_new_tokens.",
     "min_length": "use min_new_tokens.",
-    "bad_words_ids": "use bad_words, which takes lists of ids too.",
-    "stop_strings": "use stop.",
-    "logits_processor": "use processors.",
-    "output_scores": "use logprobs.",
     "assistant_model": "load the target with a draft.",
 }
 
 
-def _is_text(value: object) -> bool:
-    return isinstance(value, str) and value != "" and not _SURROGATE.search(value)
+def remedy_for(unknown: str, known: Iterable[str]) -> str:
+    """For a name that is transformers', or misspelt."""
+    ours = {each.theirs: f"use {name}." for name, each in DECLARATIONS.items() if name in known}
+    return _REMEDIES.get(unknown) or ours.get(unknown) or suggestion(unknown, known)
 
 
 def _as_tuple(values: object) -> tuple:

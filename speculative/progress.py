@@ -37,7 +37,7 @@ def bar(
         yield lambda count=1: None
         return
     if not sys.stderr.isatty():
-        estimate = Estimate(total)
+        estimate = TimeLeft(total)
         yield lambda count=1: estimate.advance(description, count, timed=True)
         return
     task = display.add_task(description, total=total)
@@ -64,7 +64,7 @@ def paused() -> Iterator[None]:
             display.start()
 
 
-class Estimate:
+class TimeLeft:
     """Says now and then, in a log too, how far a long job is and how long it still needs."""
 
     _QUIET_SECONDS = 15

@@ -13,8 +13,8 @@ import jax
 from jax.interpreters import pxla
 from jaxtyping import Array, PyTree
 
-from speculative import loading
-from speculative.drafters.copy import CopyRecipe
+from speculative.drafters.copy import CopyDraftConfig
+from speculative.drafters.registry import draft_configs
 from speculative.engine.in_t5x import T5xDecoding
 from speculative.errors import Error, require_extra
 from speculative.options import Options
@@ -54,7 +54,7 @@ class SpeculativeModel(models.EncoderDecoderModel):
         self.FEATURE_CONVERTER_CLS = model.FEATURE_CONVERTER_CLS
         self._model = model
         self._options = Options(gamma=gamma, draft_beams=draft_beams, verifier=verifier)
-        self._recipes = loading.open_named(draft, "of T5X", tokenizer=None)
+        self._drafts = draft_configs(draft, target=None)
         activations = tuple(model.module.config.mlp_activations)
         if activations not in _ACTIVATIONS:
             raise Error(f"mlp_activations is {activations}; use T5's own, one of {_ACTIVATIONS}.")
@@ -90,9 +90,9 @@ class SpeculativeModel(models.EncoderDecoderModel):
         """Stands in for `decode_fn`: tokens [batch, decodes, length] and scores, best last."""
         function, s = _settings(self._model.decode_fn, given)
         dtype = jax.numpy.dtype(self.module.config.dtype).name
-        recipes = [CopyRecipe()] if self._recipes is None else self._recipes
+        drafts = [CopyDraftConfig()] if self._drafts is None else self._drafts
         replicas = pxla.thread_resources.env.physical_mesh.shape.get("data", 1)
-        inside = T5xDecoding(params, dtype, s["eos_id"], recipes, self._recipes is None, replicas)
+        inside = T5xDecoding(params, dtype, s["eos_id"], drafts, self._drafts is None, replicas)
         length, count = s["inputs"].shape[1], s["num_decodes"]
         prefix = s["inputs"] if is_prompted else s["inputs"][:, :1]
         if function is decoding.beam_search:

@@ -18,7 +18,7 @@ import speculative
 from speculative.cli.main import main
 from speculative.engine import programs
 from speculative.hardware.profiles import cpu
-from speculative.models.opening import open_model
+from speculative.loading.names import open_checkpoint
 from tests import bucket as stand_in
 from tests import tiny
 from tests.processes import ROOT
@@ -121,7 +121,7 @@ def hub():
 
     def download(name):
         try:
-            open_model(name).fetch()
+            open_checkpoint(name).fetch()
         except speculative.Error as error:
             if os.environ.get("CI"):
                 raise

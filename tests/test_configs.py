@@ -4,9 +4,9 @@ import pytest
 
 from speculative.cli import flags, settings
 from speculative.decoding import loop
-from speculative.decoding.state import Request
-from speculative.engine.batching import to_inputs
-from speculative.engine.placement import Devices
+from speculative.decoding.state import BatchInputs
+from speculative.engine.shapes import to_inputs
+from speculative.loading.placement import Devices
 from speculative.models.t5 import T5X_CHECKPOINTS
 from speculative.profiling.planning import Workload
 from speculative.reproduction.setting import TASKS, published
@@ -29,15 +29,15 @@ def test_every_config_s_loop_traces_from_shapes(hub, name):
     if name.startswith("pairs/") and "/" in load["target"]:
         hub(load["draft"])
     work = Workload.of(load, calls["generate"])
-    engine, batch = work.outline(Devices(jax.devices(), 1e12, present=False))
-    request = Request(
-        to_inputs(batch, engine.target), np.ones(1, np.int32), 0, np.zeros(1, np.int32)
+    generator, prompts = work.abstract(Devices(jax.devices(), 1e12, present=False))
+    request = BatchInputs(
+        to_inputs(prompts, 1, generator.target), np.ones(1, np.int32), 0, np.zeros(1, np.int32)
     )
 
     def decode(decoder):
         return loop.run(decoder, decoder.start(request, 600))[1].tokens
 
-    tokens = jax.eval_shape(decode, engine.choose(batch, work.options).decoder)
+    tokens = jax.eval_shape(decode, generator.scheduler().batch_for(prompts, work.options).decoder)
     assert (tokens.shape[0], tokens.shape[-1]) == (1, 600)
 
 

@@ -163,6 +163,6 @@ def test_a_plain_object_that_changes_between_calls_gets_a_new_program(pair):
         (result,) = generator.generate(["a"], processors=processor, gamma=2, max_new_tokens=3)
         assert result.tokens == [processor.token] * 3
         accepted.append(result.accepted)
-    programs = generator._pipeline.engine.programs.count
+    programs = generator.programs.count
     generator.generate(["a"], processors=processor, gamma=2, max_new_tokens=3)
-    assert accepted == [2, 0, 2] and generator._pipeline.engine.programs.count == programs
+    assert accepted == [2, 0, 2] and generator.programs.count == programs

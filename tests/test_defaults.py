@@ -5,9 +5,11 @@ import shutil
 import pytest
 
 import speculative
-from speculative import Error, loading
+from speculative import Error
+from speculative.input_processor import InputProcessor
+from speculative.loading.checkpoint import Checkpoint
+from speculative.loading.target import Target
 from speculative.options import MAX_ENCODER_INPUT, Options
-from speculative.target import Target
 from tests import tiny
 
 SAMPLED = {"temperature": 1.0, "max_new_tokens": 12}
@@ -37,7 +39,7 @@ def test_an_input_past_the_limit_is_refused_with_the_flag_named(folders, load, f
 
 @pytest.mark.parametrize("command", ["generate", "score", "tune", "evaluate"])
 def test_commands_refuse_it_before_the_weights_load(cli, folders, tmp_path, monkeypatch, command):
-    monkeypatch.delattr(loading, "load_pipelines")
+    monkeypatch.delattr(Checkpoint, "load")
     monkeypatch.chdir(tmp_path)
     (tmp_path / "in.csv").write_text(f"input,output\na,b\n{'a' * 99},b\n")
     more = ["--output_dir=run"] * (command == "evaluate")
@@ -57,8 +59,11 @@ def test_commands_refuse_it_before_the_weights_load(cli, folders, tmp_path, monk
     ],
 )
 def test_each_prompt_s_limit(folders, family, length, options, limit):
-    prompter, options = Target.open(getattr(folders, family)).prompter, Options(**options)
-    assert prompter.prompt(0, [5] * length, options).limit(options) == limit
+    input_processor, options = (
+        InputProcessor.of(Target.open(getattr(folders, family))),
+        Options(**options),
+    )
+    assert input_processor.prompt(0, [5] * length, options).limit(options) == limit
 
 
 def test_rows_of_one_batch_each_run_to_their_own_limit_and_one_line_says_so(folders, load, caplog):

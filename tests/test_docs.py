@@ -45,7 +45,20 @@ def shrink(folders, tmp_path, monkeypatch):
     )
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def commands(page):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+    return [line for line in lines if line.startswith("speculative ")]
+
+
+WITH_EXAMPLES = [page for page in PAGES if blocks(page, "python") or commands(page)]
+
+
+def test_the_pages_that_should_have_examples_have_them():
+    wanted = {"README.md", "usage.md", "python.md", "research.md", "evaluation.md", "configs.md"}
+    assert wanted <= {page.name for page in WITH_EXAMPLES}
+
+
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 @pytest.mark.slow
 def test_the_examples_run(page, shrink, cli, tmp_path):
     """A block whose first line is a comment with a file's name is saved under that name."""
@@ -56,15 +69,14 @@ def test_the_examples_run(page, shrink, cli, tmp_path):
             sys.path.append(str(tmp_path))
         else:
             exec(block, names)
-    for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
-        if line.startswith("speculative "):
-            command, *arguments = shlex.split(shrink(line), comments=True)[1:]
-            assert flags.parse(arguments, import_module(f"speculative.cli.{command}").FLAGS, "")
-            if not any(mark in line for mark in ELSEWHERE):
-                run = cli(command, *arguments)
-                assert run.status == 0, (line, run.err)
-                if "--compare" in arguments:
-                    assert re.search(r"Identical to plain decoding: (\d+) of \1\.", run.err)
+    for line in commands(page):
+        command, *arguments = shlex.split(shrink(line), comments=True)[1:]
+        assert flags.parse(arguments, import_module(f"speculative.cli.{command}").FLAGS, "")
+        if not any(mark in line for mark in ELSEWHERE):
+            run = cli(command, *arguments)
+            assert run.status == 0, (line, run.err)
+            if "--compare" in arguments:
+                assert re.search(r"Identical to plain decoding: (\d+) of \1\.", run.err)
 
 
 def test_links_lead_somewhere():

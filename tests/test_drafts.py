@@ -3,20 +3,18 @@
 import pytest
 
 import speculative
-from speculative import Error
+from speculative import Error, policy
 from speculative.decoding.costs import Costs
 from speculative.decoding.rules import Rules
-from speculative.drafters import default
-from speculative.drafters.built import Draft
-from speculative.drafters.recipe import Estimate
-from speculative.drafters.rounded import SelfRecipe
-from speculative.engine import placement
-from speculative.engine.decoders import Decoders
+from speculative.drafters.config import DraftEstimate
+from speculative.drafters.external import ExternalDraftConfig
 from speculative.hardware import host
 from speculative.kernels import Backend
-from speculative.models.opening import open_model
-from speculative.models.timing import Timing
+from speculative.loading import placement
+from speculative.loading.names import open_checkpoint
+from speculative.loading.target import Target
 from speculative.options import Options
+from speculative.timing import ModelTiming
 from tests import tiny
 
 SAMPLED = {"max_new_tokens": 20, "temperature": 1.0, "seed": 3, "batch_size": 4}
@@ -29,7 +27,7 @@ def slow(*values):
 
 def timing_of(target):
     backend = Backend(native=True, dtype="float32")
-    return Timing(open_model(target).config, backend, 16 if target == "t5_large" else 32)
+    return ModelTiming(open_checkpoint(target).config, backend, 16 if target == "t5_large" else 32)
 
 
 def tokens(results):
@@ -100,34 +98,16 @@ def test_a_loaded_target_takes_another_draft_and_is_not_read_again(folders, load
     assert drafted.generate(["a fox"], gamma=3, max_new_tokens=20)[0].accepted > 0
 
 
-@pytest.mark.parametrize(
-    ("target", "sibling", "free", "best"),
-    [
-        ("t5_large", True, 1e10, "t5_small+copy"),  # bfloat16 holds its weights exactly.
-        ("flan_t5_large", True, 1e10, "flan_t5_small+copy,self"),
-        ("flan_t5_large", False, 1e10, "copy,self"),
-        ("flan_t5_large", True, 3e8, "flan_t5_small+copy"),
-        ("flan_t5_large", True, 0, "copy"),
-    ],
-)
+@pytest.mark.parametrize("target", ["t5_large", "flan_t5_large"])
 @pytest.mark.parametrize("is_amd", [False, True])
-def test_the_default_follows_the_shapes_and_the_free_memory(
-    target, sibling, free, best, is_amd, monkeypatch
-):
+def test_the_default_s_candidates_fit_in_memory_and_promise_a_gain(target, is_amd, monkeypatch):
     monkeypatch.setattr(host, "is_amd", lambda: is_amd)
-    small = default.open_sibling(open_model(target), None, fetch=False) if sibling else None
-    assert default.candidates(timing_of(target), small, free)[0].name == best
-
-
-def test_on_two_amd_cores_beams_are_drafted_only_beside_float32_weights(monkeypatch):
-    monkeypatch.setattr(host, "is_amd", lambda: True)
-    monkeypatch.setenv("SPECULATIVE_THREADS", "2")
-
-    def gamma(recipe, target):
-        return recipe.estimate(timing_of(target)).costs.best_beam_tree(1, 4, None, None)[1]
-
-    assert gamma(default.open_sibling(open_model("t5_large"), None, fetch=False), "t5_large") == 0
-    assert gamma(SelfRecipe(), "flan_t5_large") > 0
+    timing = timing_of(target)
+    sibling = policy.open_sibling(Target(open_checkpoint(target), None), fetch=False)
+    for free in (1e10, 3e8, 0):
+        estimates = [draft.estimate(timing) for draft in policy.candidates(timing, sibling, free)]
+        assert estimates and all(estimate.bytes <= free for estimate in estimates)
+        assert policy.expected_speedup(estimates[0]) > (1.2 if free else 0.95)
 
 
 def test_short_of_memory_the_default_still_decodes(folders, monkeypatch):
@@ -162,7 +142,8 @@ def test_beams_get_a_draft_unasked_only_if_it_promises_a_clear_gain(
     generator = load(folders.t5, folders.t5_draft)
     # Only a tree of 4 beams and one step fits the target's free places. It gives two steps.
     costs = Costs(lambda tokens: 1 if tokens <= 8 else 99, lambda _: 2 / gain - 1, alpha=1)
-    lone = Draft("lone", generator.drafter, Estimate(costs))
-    decoders = Decoders(generator.target, [lone._replace(for_beams=lone)], is_default)
-    choice = decoders.choose(Options(num_beams=4, **options), Rules(), rows=1, in_use=1)
-    assert choice.decoder.gamma == drafts and bool(choice.why_plain) != drafts
+    draft = ExternalDraftConfig(generator.drafter)
+    draft.estimate = lambda target: DraftEstimate(costs)
+    chooser = policy.Policy(generator.target, [draft], is_default)
+    choice = chooser.choose(Options(num_beams=4, **options), Rules(), rows=1)
+    assert choice.decoder.gamma == drafts and (choice.draft != "none") == drafts

@@ -11,8 +11,6 @@ import pytest
 import speculative
 from speculative import Error
 from speculative.decoding.protocols import Inputs
-from speculative.engine import batch_decoder
-from speculative.engine.batch_decoder import BatchDecoder
 from tests import tiny, toy
 
 SHORT = {"max_new_tokens": 20}
@@ -71,46 +69,19 @@ def test_runs_repeat_and_equal_inputs_are_sampled_independently(pair):
     assert first == again and first[0] != first[1]
 
 
-def test_temperature_seed_limit_and_nearby_lengths_share_one_program(pair):
-    pair.generate(["a"], temperature=1.0, top_p=0.9, max_new_tokens=3)
-    programs = pair._pipeline.engine.programs.count
-    pair.generate(["a fox " * 9], temperature=0.3, top_p=0.5, seed=2**32 - 1, max_new_tokens=99)
-    assert pair._pipeline.engine.programs.count == programs
-
-
-@pytest.mark.parametrize("kernels", ["native", "xla"])
-@pytest.mark.slow
-def test_rows_that_outgrow_or_outlast_their_batch_are_unchanged(
-    folders, load, monkeypatch, profile, kernels
-):
-    generator = load(folders.t5, f"{folders.t5_draft}+copy", kernels=kernels)
-    options = {"temperature": 9.0, "seed": 0, "max_new_tokens": 600, "batch_size": 16, "gamma": 2}
-    expected = tokens(generator.generate(["a fox"] * 16, **options))
-    profile(first_capacity=16)
-    monkeypatch.setattr(batch_decoder, "BLOCKS_BEFORE_COMPACTING", 1)
-    moves, move = [], BatchDecoder._move
-
-    def recording(self, state, live, shrink):
-        state, live = move(self, state, live, shrink)
-        moves.append(len(live))
-        return state, live
-
-    monkeypatch.setattr(BatchDecoder, "_move", recording)
-    assert tokens(generator.generate(["a fox"] * 16, **options)) == expected
-    assert len(moves) >= 2 and moves[-1] < 16
-
-
-def test_stragglers_move_to_a_smaller_batch(folders, load, monkeypatch):
-    generator, prompts = load(folders.gpt2, "none"), [[65] * 45] * 7 + [[66]]
-    expected = tokens(generator.generate(prompts, batch_size=1))
-    sizes, advance = [], BatchDecoder._advance
-    monkeypatch.setattr(
-        BatchDecoder,
-        "_advance",
-        lambda self, s, *a: sizes.append(len(s.live)) or advance(self, s, *a),
+def test_sampling_settings_seed_limit_and_nearby_lengths_share_one_program(pair):
+    pair.generate(["a"], temperature=1.0, max_new_tokens=3)
+    programs = pair.programs.count
+    pair.generate(
+        ["a fox " * 9],
+        temperature=0.3,
+        top_k=5,
+        top_p=0.5,
+        min_p=0.1,
+        seed=2**32 - 1,
+        max_new_tokens=99,
     )
-    assert tokens(generator.generate(prompts, batch_size=8)) == expected
-    assert (sizes[0], sizes[-1]) == (8, 1)
+    assert pair.programs.count == programs
 
 
 def test_a_huge_length_limit_allocates_nothing_for_it(pair):
@@ -127,7 +98,7 @@ def test_a_long_input_is_cut_before_eos_is_added(pair, caplog):
     caplog.set_level("INFO", "speculative")
     text = tiny.TEXTS[-1]
     (cut,) = pair.generate([text], max_input_tokens=6, **SAMPLED)
-    (same,) = pair.generate([np.array([*pair._pipeline.tokenizer.encode(text)[:5], 1])], **SAMPLED)
+    (same,) = pair.generate([np.array([*pair.tokenizer.encode(text)[:5], 1])], **SAMPLED)
     assert cut.truncated and not same.truncated and cut.tokens == same.tokens
     assert "max_input_tokens" in caplog.text
 

@@ -9,10 +9,10 @@ PACKAGE = Path(__file__).parents[1] / "speculative"
 # Each may import only those after it.
 LAYERS = [
     "cli", "reproduction", "evaluation", "profiling", "t5x", "exactness", "functional", "generator",
-    "loading", "pipeline", "target",
-    "engine", "drafters", "models", "text", "checkpoints", "kernels",
-    "decoding", "hardware", "generation_config", "io", "results", "traces", "progress", "options",
-    "theory", "errors",
+    "input_processor", "output_processor", "engine", "policy", "drafters", "timing", "loading",
+    "models", "text", "checkpoints", "kernels", "decoding", "hardware", "generation_config", "io",
+    "results", "traces", "progress", "options", "validation", "theory",
+    "errors",
 ]  # fmt: skip
 
 

@@ -11,9 +11,10 @@ import pytest
 from flax import traverse_util
 
 import speculative
-from speculative import Error, loading
+from speculative import Error
 from speculative.checkpoints.t5x_arrays import open_arrays
 from speculative.cli.settings import CONFIGS
+from speculative.drafters.registry import draft_configs
 from speculative.engine.in_t5x import T5xDecoding
 from speculative.io.storage import Folder
 from speculative.options import Options
@@ -42,11 +43,11 @@ def padded(rows, length):
 )
 def test_decoding_inside_a_jit_gives_t5x_s_tokens_and_scores(t5x_folders, name):
     params, source, expected = stored(t5x_folders / name)
-    recipes = loading.open_named(t5x_folders / "v1_1_orbax", "", None)
+    drafts = draft_configs(t5x_folders / "v1_1_orbax", None)
 
     @jax.jit
     def decode(params, source):
-        inside = T5xDecoding(params, "float32", 1, recipes)
+        inside = T5xDecoding(params, "float32", 1, drafts)
         start, options = np.zeros((len(source), 1), np.int32), Options(gamma=3, max_new_tokens=32)
         return inside.sample(source, start, 32, options, 0, rescale=False)
 

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 from speculative.decoding.protocols import Inputs
 from speculative.kernels import choose_backend
-from speculative.models.opening import open_model
+from speculative.loading.names import open_checkpoint
 from speculative.models.registry import read_config
 
 WORDS = "the quick brown fox jumps over a lazy dog while seven wizards vex my jolly sphinx".split()  # noqa: SIM905
@@ -105,7 +105,7 @@ def reconfigure(path, **changes):
 @functools.cache
 def network(name, kernels="native", dtype=None, bits=None):
     """A loaded model by itself."""
-    return open_model(str(name)).load(choose_backend(kernels, dtype, "cpu"), bits)
+    return open_checkpoint(str(name)).load(choose_backend(kernels, dtype, "cpu"), bits)
 
 
 def edit_tensors(folder, edit):

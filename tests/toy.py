@@ -84,7 +84,7 @@ def decode(
     ones = np.ones(len(index), np.int32)
     sources = np.tile(np.int32(source), (len(index), 1))
     inputs = Inputs(sources, ones * len(source), np.zeros((len(index), 1), np.int32), ones)
-    request = state.Request(inputs, ones * length, np.uint32(seed), index)
+    request = state.BatchInputs(inputs, ones * length, np.uint32(seed), index)
 
     def whole(decoder):
         first = decoder.start(request, length + 1 + decoder.spare_slots)

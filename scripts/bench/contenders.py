@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 from bench.samples import INPUT_TOKENS, is_entered
 from speculative import Error
 from speculative.hardware import host
+from speculative.input_processor import InputProcessor
 from speculative.io import cache
+from speculative.loading.target import Target
 from speculative.options import Options
-from speculative.target import Target
 
 _SCRIPTS = Path(__file__).parents[1]
 _FIRST_INPUT = "translate English to German: The house is wonderful."
@@ -42,11 +43,11 @@ class Contender(NamedTuple):
 
 def tokenize(target: str, texts: Sequence[str], chat: bool = False) -> list[list[int]]:
     """Every contender gets the same ids, so tokenizers are not part of the race."""
-    prompter, options = (
-        Target.open(target).prompter,
+    input_processor, options = (
+        InputProcessor.of(Target.open(target)),
         Options(chat=chat, max_input_tokens=INPUT_TOKENS),
     )
-    return [prompter.prompt(0, text, options).tokens for text in texts]
+    return [input_processor.prompt(0, text, options).tokens for text in texts]
 
 
 class Worker:

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 from bench import samples
 from bench.report import Report, Tally, table
 from speculative.drafters.ngram_table import NgramTable
-from speculative.loading import load_pipelines
+from speculative.generator import Generator, load_generators
+from speculative.input_processor import InputProcessor
+from speculative.loading.target import Target
 from speculative.options import Options
-from speculative.pipeline import Pipeline
-from speculative.target import Target
 
 TEMPERATURES = (0, 1)
 _CONTROLS = {"repetition_penalty": 1.2, "no_repeat_ngram_size": 3}
@@ -56,15 +56,18 @@ def _count_table(arguments: argparse.Namespace, task: str, name: str, folder: st
         "summarization": (arguments.cnn, "highlights", arguments.articles),
     }[task]
     target, output = Target.open(arguments.target), Path(folder, f"{name}.npz")
-    config, tokenizer, order = target.stored.config, target.tokenizer, _NGRAMS.index(name) + 1
+    config, tokenizer, order = target.checkpoint.config, target.tokenizer, _NGRAMS.index(name) + 1
     assert tokenizer is not None
     texts = samples.shuffled(path, field)[arguments.skip + used :]
-    ids, start = [target.prompter.tokens(text, field) for text in texts], config.special.start
+    ids, start = (
+        [InputProcessor.of(target).tokens(text, field) for text in texts],
+        config.special.start,
+    )
     NgramTable.count(ids, order, config.vocab_size, tokenizer.fingerprint, [start]).save(output)
     return str(output)
 
 
-def _load(arguments: argparse.Namespace, task: str, drafts: Iterable[str]) -> dict[str, Pipeline]:
+def _load(arguments: argparse.Namespace, task: str, drafts: Iterable[str]) -> dict[str, Generator]:
     with tempfile.TemporaryDirectory() as folder:
         names = {
             draft: _count_table(arguments, task, draft, folder)
@@ -72,25 +75,24 @@ def _load(arguments: argparse.Namespace, task: str, drafts: Iterable[str]) -> di
             else draft.replace("model", arguments.draft)
             for draft in drafts
         }
-        pipelines = load_pipelines(Target.open(arguments.target), [*names.values()])
-        return dict(zip(names, pipelines, strict=True))
+        generators = load_generators(Target.open(arguments.target), [*names.values()])
+        return dict(zip(names, generators, strict=True))
 
 
-def _time(pipeline: Pipeline, text: str, options: Options, tally: Tally) -> None:
-    (batch,) = pipeline.engine.batches(pipeline.prompts([text], options), 1)
-    decoder = pipeline.engine.batch_decoder(batch, options)
-    decoder.finish()
-    (row,) = decoder.rows
-    tally.add([row.tokens], row.seconds, calls=row.calls, prefill_seconds=decoder.prefill_seconds)
+def _time(generator: Generator, text: str, options: Options, tally: Tally) -> None:
+    scheduler = generator.scheduler()
+    (request,) = scheduler.run(generator.prompts([text], options), options)
+    (output,), prefill = request.completions, scheduler.stats.prefill_seconds
+    tally.add([output.tokens], output.seconds, calls=output.calls, prefill_seconds=prefill)
 
 
 def _run_task(arguments: argparse.Namespace, task: str, texts: list[str]) -> dict[str, Any]:
     rows = [row for row in ROWS if samples.is_entered(row.name, arguments)]
     rows = [row for row in rows if task in samples.TASKS or row.draft not in _NGRAMS]
     rows = list({row.name: row for row in (*(row.baseline for row in rows), *rows)}.values())
-    pipelines, columns = _load(arguments, task, [row.draft for row in rows]), {}
-    if "auto" in pipelines:
-        print(f"auto is {pipelines['auto'].draft}.", file=sys.stderr)
+    generators, columns = _load(arguments, task, [row.draft for row in rows]), {}
+    if "auto" in generators:
+        print(f"auto is {generators['auto'].draft_name}.", file=sys.stderr)
     usual: dict[str, Any] = {
         "max_new_tokens": samples.limit_of(task),
         "chat": task == samples.CHAT,
@@ -103,7 +105,7 @@ def _run_task(arguments: argparse.Namespace, task: str, texts: list[str]) -> dic
         for seed, text in enumerate(texts):
             for row in random.Random(seed).sample(entered, len(entered)):
                 options = Options(temperature=temperature, seed=seed, **usual, **row.options)
-                _time(pipelines[row.draft], text, options, tallies[row.name])
+                _time(generators[row.draft], text, options, tallies[row.name])
         columns[f"{task.capitalize()}, T = {temperature}"] = {
             row.name: _compared(tallies[row.name], tallies[row.baseline.name]) for row in entered
         }

@@ -22,7 +22,7 @@ from speculative.options import Options, placement_of
 if TYPE_CHECKING:
     from speculative.evaluation.run_folder import Json, RunFolder
     from speculative.evaluation.tasks import Dataset
-    from speculative.target import Target
+    from speculative.loading.target import Target
 
 FLAGS = (
     *flags.TARGET,
@@ -39,13 +39,11 @@ FLAGS = (
     flags.texts("metric", "bleu, chrf, rouge or exact_match; repeatable. Default: the task's."),
     flags.text("bleu_tokenizer", "sacreBLEU's name for it. Default: by the references' script."),
     flags.PREFIX,
-    *flags.CHAT,
-    *flags.SAMPLING,
-    *flags.CONTROLS,
+    *flags.of_options("chat", "sampling", "controls", "config"),
     flags.whole("max_new_tokens", "Default: the task's, or as for generate."),
     flags.whole("max_input_tokens", "Cut longer inputs. Default: the task's, or no cut."),
     flags.whole("batch_size", "Inputs decoded together. Default 1."),
-    *flags.BEAMS,
+    *flags.of_options("beams"),
     *flags.HARDWARE,
     *hosts.FLAGS,
     *flags.GIN,
@@ -71,8 +69,9 @@ def run(arguments: flags.Arguments) -> None:
 
 def _evaluate(folder: "RunFolder", job: Job, calls: settings.Calls) -> "Json":
     from speculative.evaluation import evaluating, provenance
+    from speculative.input_processor import InputProcessor
     from speculative.kernels import default_dtype
-    from speculative.models.opening import pinned
+    from speculative.loading.names import pinned
 
     begun = folder.begun()
     is_format_1 = begun.get("format") == 1
@@ -84,9 +83,9 @@ def _evaluate(folder: "RunFolder", job: Job, calls: settings.Calls) -> "Json":
     first_used = begun.get("models", {}).get(load["target"], {})
     load["revision"] = load["revision"] or first_used.get("revision")
     target = settings.open_target(load)
-    load["revision"] = target.stored.revision
+    load["revision"] = target.checkpoint.revision
     options = target.options(former | calls["generate"], batch_size=1, seed=0, **job.lengths)
-    dataset = job.read(target.prompter, options, as_format_1=is_format_1)
+    dataset = job.read(InputProcessor.of(target), options, as_format_1=is_format_1)
     job.bleu_tokenizer = job.bleu_tokenizer or (format_1.BLEU_TOKENIZER if is_format_1 else None)
     metrics = job.metrics(dataset)
 
@@ -119,7 +118,7 @@ def _complete(
 ) -> "Json":
     """Adds the missing records, and gives the figures that need the models."""
     from speculative.evaluation import auto_draft, evaluating, provenance
-    from speculative.loading import load_pipeline
+    from speculative.generator import load_generators
 
     draft, name = load["draft"], load["target"]
     if draft == "auto":
@@ -131,17 +130,19 @@ def _complete(
         kept = (*evaluating.MEASURED, "alpha_interval", "draft")
         return {figure: earlier.get(figure) for figure in kept}
 
-    pipeline = load_pipeline(target, draft, **placement_of(load))
+    (generator,) = load_generators(target, [draft], **placement_of(load))
     if draft == "auto":  # One draft for the whole run, so that α and the timings describe it.
-        pipeline = evaluating.with_one_draft(pipeline, dataset, options)
-        folder.require_models(provenance.of_draft(pipeline.draft, name))
-    folder.note(draft=pipeline.draft)
-    logger.info("Draft: %s.", pipeline.draft)
+        generator = evaluating.with_one_draft(generator, dataset, options)
+        folder.require_models(provenance.of_draft(generator.draft_name, name))
+    folder.note(draft=generator.draft_name)
+    logger.info("Draft: %s.", generator.draft_name)
     with progress.bar("Decoding", left) as advance:
-        for batch in evaluating.predict(pipeline, dataset, options, len(records)):
+        for batch in evaluating.predict(generator, dataset, options, len(records)):
             if not records:
                 folder.write("config.gin", config)
             folder.append(batch)
             records += batch
             advance(len(batch))
-    return evaluating.measure(pipeline, dataset, options, records) | {"draft": pipeline.draft}
+    return evaluating.measure(generator, dataset, options, records) | {
+        "draft": generator.draft_name
+    }

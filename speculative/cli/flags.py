@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from absl import flags as absl_flags
 
 from speculative.errors import Error
-from speculative.options import OUR_NAME_FOR, suggestion
+from speculative.options import DECLARATIONS, Group, remedy_for
 
 
 class Flag(NamedTuple):
@@ -43,6 +43,16 @@ def switch(name: str, help: str) -> Flag:
     return Flag(name, absl_flags.DEFINE_boolean, help)
 
 
+def of_options(*groups: Group) -> tuple[Flag, ...]:
+    """The flags of the decoding options in these groups."""
+    kinds = {"whole": whole, "number": number, "texts": texts, "switch": switch}
+    return tuple(
+        kinds.get(option.domain.flag, text)(name, option.help)
+        for name, option in DECLARATIONS.items()
+        if option.group in groups and option.domain.flag
+    )
+
+
 def without(group: Sequence[Flag], *names: str) -> tuple[Flag, ...]:
     return tuple(flag for flag in group if flag.name not in names)
 
@@ -58,46 +68,12 @@ DRAFT = (
         "A model, self, copy, random, none, an n-gram file, MODEL+copy, or a cascade A,B with "
         "the cheapest first. Default: chosen for the target and the device.",
     ),
-    text("gamma", "Tokens drafted for each call of the target, or auto (default)."),
-    whole("draft_nodes", "The size of a draft tree; 0 is a chain. Default: chosen for the device."),
+    *of_options("draft"),
 )
 HARDWARE = (
     text("kernels", "auto (default), native or xla."),
     text("dtype", "The target's precision: float32 (default on a CPU), bfloat16 or int8."),
     whole("model_parallel", "Devices that share one copy of the target. Default: chosen to fit."),
-)
-SAMPLING = (
-    number("temperature", "Default 0: greedy."),
-    whole("top_k", "Sample among the k likeliest tokens. Default: all."),
-    number("top_p", "Sample among the likeliest tokens that hold this much. Default: all."),
-    number("min_p", "Sample among tokens with this share of the top probability. Default: all."),
-    whole("seed", "Default 0."),
-    text("verifier", "coupled (default), token, block or rejection."),
-    number("lenience", "Below 1, accepts more drafts and changes the output. Default 1."),
-)
-GENERATION_CONFIG = text(
-    "generation_config", "The generation_config.json to follow: model (default), a file or none."
-)
-CONTROLS = (
-    whole("min_new_tokens", "The output may not end sooner. Default 0."),
-    number("repetition_penalty", "Above 1, lowers the tokens that were seen. Default 1."),
-    whole("no_repeat_ngram_size", "No run of so many tokens occurs twice. Default 0: off."),
-    texts("bad_words", "Text that may not appear. Repeat the flag for several."),
-    texts("stop", "Text that ends the output. Repeat the flag for several."),
-    text("output_prefix", "Text that the output must start with."),
-    GENERATION_CONFIG,
-)
-SIZES = (
-    whole("max_new_tokens", "Default: room for a whole answer; 256 for a bare continuation."),
-    whole("max_input_tokens", "Cut longer inputs. Default: an input is read whole."),
-    whole("batch_size", "Inputs decoded together. Default: chosen for the device."),
-)
-BEAMS = (
-    whole("num_beams", "Beam search with this many beams. Default 1: none."),
-    whole("draft_beams", "The width of the draft's search. Default: chosen for you."),
-    text("beam_search", "Whose scores and stopping rule: t5x (default) or transformers."),
-    number("length_penalty", "Default: 0.6 for t5x, 1 for transformers."),
-    text("early_stopping", "For transformers' search: true, false (default) or never."),
 )
 INPUT = (
     text("input", "Text, JSON, CSV, TSV, Parquet or SGML, packed or not; - is standard input."),
@@ -106,10 +82,6 @@ INPUT = (
     whole("limit", "Use only the first N inputs."),
 )
 PREFIX = text("prefix", "Text put before each input.")
-CHAT = (
-    switch("chat", "An input is a user's message, or a list of messages, for a chat model."),
-    text("chat_template_kwargs", 'JSON for the template, such as {"enable_thinking": false}.'),
-)
 QUIET = switch("quiet", "Print only results and errors.")
 OUTPUT_DIR = text("output_dir", "The folder to write to, local or gs://.")
 TFDS_DATA_DIR = text("tfds_data_dir", "Where TensorFlow Datasets keeps its data, local or gs://.")
@@ -141,7 +113,7 @@ def parse(argv: Sequence[str], known: Sequence[Flag], usage: str) -> Arguments |
     try:
         rest = values(["speculative", *_respell(argv[:end]), *argv[end:]])[1:]
     except absl_flags.UnrecognizedFlagError as error:
-        remedy = OUR_NAME_FOR.get(error.flagname) or suggestion(error.flagname, values)
+        remedy = remedy_for(error.flagname, values)
         raise Error(f"There is no flag --{error.flagname}; {remedy}") from error
     except absl_flags.Error as error:
         raise Error(f"{str(error).rstrip('.')}; see --help.") from error

@@ -24,23 +24,20 @@ from speculative.options import Options, placement_of
 from speculative.results import Result
 
 if TYPE_CHECKING:
-    from speculative.engine.batching import Prompt
-    from speculative.pipeline import Pipeline
+    from speculative.engine.request import Prompt
+    from speculative.generator import Generator
+    from speculative.output_processor import OutputProcessor
 
 FLAGS = (
     *flags.TARGET,
     *flags.DRAFT,
-    *flags.SAMPLING,
-    *flags.CONTROLS,
-    *flags.SIZES,
-    *flags.BEAMS,
-    flags.whole("num_return_sequences", "Samples, or best beams, for each input. Default 1."),
+    *flags.of_options("sampling", "controls", "config", "sizes", "beams"),
     *flags.INPUT,
     flags.switch("keep_blank_lines", "A blank input line gives a blank output line."),
     flags.PREFIX,
-    *flags.CHAT,
+    *flags.of_options("chat"),
     flags.switch("json", "Print JSON Lines."),
-    flags.switch("logprobs", "Print JSON Lines, with the log-probability of each token."),
+    *flags.of_options("output"),
     flags.switch("compare", "Also decode plainly, and compare the output and the time."),
     flags.switch("trace", "Show each block, with its tokens coloured by their origin."),
     *flags.HARDWARE,
@@ -69,25 +66,28 @@ def run(arguments: flags.Arguments) -> None:
     alone = hosts.join(arguments)
     target = settings.open_target(load)
     options = target.options(given)
-    source.refuse_long_inputs(target.prompter, options)
+    source.refuse_long_inputs(target, options)
     as_json = arguments.flags.get("json") or options.logprobs
     live = alone and sys.stdout.isatty() and not (as_json or trace)
     # A person is waiting for each text, unless a file or a batch size asks for throughput.
     if source.typed or (live and arguments.texts and options.batch_size is None):
         options = dataclasses.replace(options, batch_size=1)
 
-    from speculative.loading import load_pipeline
+    from speculative.generator import load_generators
 
-    pipeline = load_pipeline(target, load.get("draft", "auto"), **placement_of(load))
-    summary, indices, prompter = Summary(), itertools.count(), pipeline.prompter
-    has_text = pipeline.tokenizer is not None
+    (generator,) = load_generators(target, [load.get("draft", "auto")], **placement_of(load))
+    summary, indices, input_processor = Summary(), itertools.count(), generator.input_processor
+    outputs = generator.output_processor()
+    has_text = generator.tokenizer is not None
     streams = live and has_text and options.batch_size == options.num_return_sequences == 1
 
     def entries() -> Iterator[_Entry]:
-        for line, contents in source.rows(pipeline.tokenizer):
+        for line, contents in source.rows(generator.tokenizer):
             label = "" if arguments.texts else f"Line {line}"
             prompt = (
-                prompter.prompt(next(indices), contents[0], options, label) if contents else None
+                input_processor.prompt(next(indices), contents[0], options, label)
+                if contents
+                else None
             )
             yield _Entry(line, prompt)
 
@@ -114,28 +114,35 @@ def run(arguments: flags.Arguments) -> None:
     largest = first if compare or streams else windows.LARGEST
     with progress.bar("Decoding", source.total, not streams and source.total != 1) as advance:
         for window in cut(entries(), first, largest):
-            for entry, pairs in _decode(pipeline, window, options, streams, compare):
+            for entry, pairs in _decode(generator, outputs, window, options, streams, compare):
                 with progress.paused():
                     show(entry, pairs)
                 advance()
-    for line in summary.lines(options, pipeline.engine.programs.seconds):
+    for line in summary.lines(options, generator.programs.seconds):
         logger.info("%s", line)
 
 
 def _decode(
-    pipeline: "Pipeline", window: list[_Entry], options: Options, streams: bool, compare: bool
+    generator: "Generator",
+    outputs: "OutputProcessor",
+    window: list[_Entry],
+    options: Options,
+    streams: bool,
+    compare: bool,
 ) -> Iterator[tuple[_Entry, list[_Pair]]]:
     """Each entry in turn. It has no results if it is blank, or if an interruption skipped it."""
     prompts, waiting = [entry.prompt for entry in window if entry.prompt], iter(window)
     decoded: Iterable[tuple[Prompt, list[Result]]]
     if streams:
-        decoded = ((prompt, [_streamed(pipeline, prompt, options)]) for prompt in prompts)
+        decoded = (
+            (prompt, [_streamed(generator.pieces(prompt, options, outputs))]) for prompt in prompts
+        )
     else:
-        decoded = pipeline.results(prompts, options)
+        decoded = generator.results(prompts, options, outputs)
     plains: dict[int, list[Result]] = {}
     if compare:
         decoded, plain = list(decoded), dataclasses.replace(options, gamma=0)
-        plains = {prompt.index: results for prompt, results in pipeline.results(prompts, plain)}
+        plains = {p.index: results for p, results in generator.results(prompts, plain, outputs)}
     for prompt, results in decoded:
         while (entry := next(waiting)).prompt is not prompt:
             yield entry, []
@@ -143,8 +150,8 @@ def _decode(
     yield from ((entry, []) for entry in waiting)
 
 
-def _streamed(pipeline: "Pipeline", prompt: "Prompt", options: Options) -> Result:
-    for piece, result in pipeline.stream(prompt, options):
+def _streamed(pieces: Iterable[tuple[str, Result | None]]) -> Result:
+    for piece, result in pieces:
         print(printable(piece), end="" if result is None else "\n", flush=True)
     assert result is not None
     return result

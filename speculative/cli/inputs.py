@@ -11,17 +11,18 @@ from speculative.errors import Error
 from speculative.io.inputs import (
     Column,
     Content,
-    Reading,
+    ReadOptions,
     Row,
     is_blank,
     is_pipe,
     read_rows,
     with_prefix,
 )
-from speculative.options import Options, require_whole
+from speculative.options import Options
+from speculative.validation import require_whole
 
 if TYPE_CHECKING:
-    from speculative.engine.prompts import Prompter
+    from speculative.loading.target import Target
     from speculative.text import Tokenizer
 
 
@@ -32,15 +33,20 @@ class Source(NamedTuple):
     typed: bool  # Whether a person is typing them, and expects an answer to each.
     largest: int = 0  # Of the inputs' `_size`. Unknown for a pipe.
 
-    def refuse_long_inputs(self, prompter: "Prompter", options: Options) -> None:
+    def refuse_long_inputs(self, target: "Target", options: Options) -> None:
         """Before the weights load. Most inputs are too small to need the tokenizer for that."""
-        safe = prompter.most_tokens(options) // 2  # A chat template adds some.
+        from speculative.input_processor import InputProcessor
+
+        input_processor = InputProcessor.of(target)
+        safe = input_processor.most_tokens(options) // 2  # A chat template adds some.
         if options.max_input_tokens or self.largest <= safe:
             return
-        for line, contents in self.rows(prompter.tokenizer):
+        for line, contents in self.rows(input_processor.tokenizer):
             if contents and _size(given := contents[0]) > safe:
                 label = f"Line {line}"
-                prompter.fitted(prompter.read(0, given, options, label), given, options, label)
+                input_processor.fitted(
+                    input_processor.read(0, given, options, label), given, options, label
+                )
 
 
 def open_inputs(arguments: Arguments, chat: bool = False, beside: Sequence[Column] = ()) -> Source:
@@ -52,11 +58,11 @@ def open_inputs(arguments: Arguments, chat: bool = False, beside: Sequence[Colum
     if "limit" in flags:
         require_whole("limit", flags["limit"], 0)
     keeps_blanks, prefix = flags.get("keep_blank_lines", False), flags.get("prefix", "")
-    usual = Reading(keep_blank_lines=keeps_blanks, chat=chat, quoting=flags.get("quoting"))
+    usual = ReadOptions(keep_blank_lines=keeps_blanks, chat=chat, quoting=flags.get("quoting"))
     columns = [] if path is None else [Column(path, flags.get("field")), *beside]
     has_pipe = any(is_pipe(column.path) for column in columns)
 
-    def read(reading: Reading) -> Iterator[Row]:
+    def read(reading: ReadOptions) -> Iterator[Row]:
         given = (Row(line, (text,)) for line, text in enumerate(arguments.texts, 1))
         found = read_rows(columns, reading) if columns else given
         for line, (content, *others) in itertools.islice(found, flags.get("limit")):

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import speculative
 from speculative.errors import Error, first_line, logger, printable, shortened
-from speculative.options import suggestion
+from speculative.validation import suggestion
 
 COMMANDS = {
     "generate": "Decode text with a target and a drafter.",

@@ -13,7 +13,7 @@ from speculative import progress
 from speculative.cli import flags, settings
 from speculative.cli.inputs import open_inputs
 from speculative.errors import Error, logger
-from speculative.options import require
+from speculative.validation import require
 
 FLAGS = (
     *flags.TARGET,
@@ -32,6 +32,7 @@ def run(arguments: flags.Arguments) -> None:
     source = open_inputs(arguments)
 
     from speculative.drafters.ngram_table import NgramTable
+    from speculative.input_processor import InputProcessor
 
     model, tokenizer = target = settings.open_target(load)
     if tokenizer is None:
@@ -41,7 +42,7 @@ def run(arguments: flags.Arguments) -> None:
 
         def texts() -> Iterator[list[int]]:
             for line, (content,) in source.rows(tokenizer):
-                yield target.prompter.tokens(content, f"Line {line}")
+                yield InputProcessor.of(target).tokens(content, f"Line {line}")
                 advance()
 
         start = (config.special.start,) if config.has_encoder else ()

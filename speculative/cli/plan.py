@@ -13,7 +13,7 @@ from typing import Any
 from speculative.cli import flags, settings
 from speculative.errors import Error, one_line, require_extra
 from speculative.hardware import tpus
-from speculative.options import require
+from speculative.validation import require
 
 FLAGS = (
     *flags.without(flags.TARGET, "vocabulary"),
@@ -21,12 +21,11 @@ FLAGS = (
     flags.text("tpu", "A slice such as v4-8, v5e-8, v5p-8 or v6e-16. One v4 chip is v4-2."),
     flags.switch("json", "Print the report as JSON."),
     flags.number("alpha", "The acceptance rate to predict a speed-up for. Default 0.75."),
-    *flags.SAMPLING,
+    *flags.of_options("sampling"),
     flags.whole("max_new_tokens", "The length of each output. Default 256."),
     flags.whole("max_input_tokens", "The length of each input. Default 512."),
     flags.whole("batch_size", "Inputs decoded together. Default 1."),
-    flags.GENERATION_CONFIG,
-    *flags.BEAMS,
+    *flags.of_options("config", "beams"),
     *flags.without(flags.HARDWARE, "kernels"),
     *flags.GIN,
 )

@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 from speculative.cli import flags, hosts
 from speculative.errors import Error, logger, require_extra
-from speculative.options import check_placement, require, require_choice, require_whole, suggestion
+from speculative.options import check_placement
 from speculative.reproduction.items import ITEMS, Need
 from speculative.reproduction.setting import DIALOG, DRAFTS, SCALES
+from speculative.validation import require, require_choice, require_whole, suggestion
 
 if TYPE_CHECKING:
     from speculative.evaluation.run_folder import RunFolder
@@ -81,7 +82,7 @@ def _open_study(given: dict[str, Any], folder: "RunFolder", needs: list[Need]) -
     import jax
 
     from speculative.evaluation import provenance, seqio_tasks
-    from speculative.models.opening import pinned
+    from speculative.loading.names import pinned
     from speculative.reproduction import ledger, report
     from speculative.reproduction.materials import Materials
     from speculative.reproduction.study import Study

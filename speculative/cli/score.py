@@ -29,8 +29,8 @@ FLAGS = (
     flags.text("outputs", "A file of outputs, row for row. Default: a field of the input's file."),
     flags.text("output_field", "The field that holds the output. Default: output, beside input."),
     flags.PREFIX,
-    *flags.CHAT,
-    *flags.without(flags.SIZES, "max_new_tokens"),
+    *flags.of_options("chat"),
+    *flags.without(flags.of_options("sizes"), "max_new_tokens"),
     flags.switch("json", "Print JSON Lines, as is the default."),
     *flags.HARDWARE,
     *hosts.FLAGS,
@@ -47,21 +47,21 @@ def run(arguments: flags.Arguments) -> None:
     source = _open_pairs(arguments, options.chat)
     alone = hosts.join(arguments)
     target = settings.open_target(load)
-    source.refuse_long_inputs(target.prompter, options)
+    source.refuse_long_inputs(target, options)
 
-    from speculative.loading import load_pipeline
+    from speculative.generator import load_generators
 
-    pipeline = load_pipeline(target, "none", **placement_of(load))
+    (generator,) = load_generators(target, ["none"], **placement_of(load))
 
     def pairs() -> Iterator[tuple[int, "Pair"]]:
-        for line, (text, output) in source.rows(pipeline.tokenizer):
+        for line, (text, output) in source.rows(generator.tokenizer):
             labels = f"Line {line}", f"The output of line {line}"
-            yield line, pipeline.prompter.scored(text, output, options, labels)
+            yield line, generator.input_processor.scored(text, output, options, labels)
 
     cut = windows.as_they_arrive if source.total is None and alone else windows.growing
     with progress.bar("Scoring", source.total) as advance:
         for window in cut(pairs(), _FIRST_WINDOW):
-            scores = pipeline.scores([pair for _, pair in window], options.batch_size)
+            scores = generator.scores([pair for _, pair in window], options.batch_size)
             with progress.paused():
                 for (line, _), score in zip(window, scores, strict=True):
                     print(json.dumps({"line": line, **score._asdict()}), flush=True)

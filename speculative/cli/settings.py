@@ -1,9 +1,7 @@
 """Merges gin and flags. Gin's names are `load.*`, `generate.*` and `evaluate.*`."""
 
 import ast
-import contextlib
 import io
-import json
 import logging
 import os
 import re
@@ -16,10 +14,11 @@ import gin
 from speculative.cli.flags import Arguments
 from speculative.errors import Error, first_line
 from speculative.io.storage import is_remote, read_file
-from speculative.options import Options, check_placement, placement_of, suggestion
+from speculative.options import DECLARATIONS, Options, check_placement, placement_of
+from speculative.validation import parse_literal, suggestion
 
 if TYPE_CHECKING:
-    from speculative.target import Target
+    from speculative.loading.target import Target
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has the configs inside the package, and a checkout beside it.
@@ -31,7 +30,7 @@ LOAD_DEFAULTS = {
 }  # fmt: skip
 _KEYWORDS = {
     "load": tuple(LOAD_DEFAULTS),
-    "generate": tuple(Options.names()),
+    "generate": tuple(DECLARATIONS),
     "evaluate": (
         "task", "split", "module_import", "input", "field", "reference_field", "prefix", "limit",
         "output_dir", "references", "metric", "quoting", "tfds_data_dir", "bleu_tokenizer",
@@ -44,20 +43,14 @@ gin.add_config_file_search_path(str(CONFIGS))
 gin.config._FILE_READERS.insert(  # noqa: SLF001
     0, (lambda path: _open_gin(path), lambda path: os.path.isfile(path) or _in_bucket(path))
 )
-_WORDS = {"true": True, "false": False}
 
 Calls = dict[str, dict[str, Any]]  # Keywords, by the name of the call that takes them.
 
 
 def read(arguments: Arguments) -> Calls:
     """Only what was given, by a flag or else by gin."""
-    flags = dict(arguments.flags)
-    with contextlib.suppress(KeyError, ValueError):
-        flags["gamma"] = int(flags["gamma"])
-    if early := flags.get("early_stopping"):
-        flags["early_stopping"] = _WORDS.get(early.lower(), early)
-    with contextlib.suppress(KeyError, ValueError, RecursionError):  # Options names a bad one.
-        flags["chat_template_kwargs"] = json.loads(flags["chat_template_kwargs"])
+    literals = {name for name, option in DECLARATIONS.items() if option.domain.flag == "literal"}
+    flags = {k: parse_literal(v) if k in literals else v for k, v in arguments.flags.items()}
     bound = _read_gin(flags.get("gin_file", []), flags.get("gin_bindings", []))
     calls = {
         call: bound[call] | {name: flags[name] for name in names if name in flags}
@@ -76,7 +69,7 @@ def read(arguments: Arguments) -> Calls:
 
 
 def open_target(load: dict[str, Any]) -> "Target":
-    from speculative.target import Target
+    from speculative.loading.target import Target
 
     return Target.open(load["target"], load.get("vocabulary"), load.get("revision"))
 

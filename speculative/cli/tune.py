@@ -17,17 +17,11 @@ from speculative.cli import flags, settings
 from speculative.cli.inputs import open_inputs
 from speculative.errors import Error, logger
 from speculative.io.storage import write_file
-from speculative.options import (
-    MAX_GAMMA,
-    Options,
-    placement_of,
-    require,
-    require_choice,
-    require_whole,
-)
+from speculative.options import MAX_GAMMA, Options, placement_of
+from speculative.validation import require, require_choice, require_whole
 
 if TYPE_CHECKING:
-    from speculative.target import Target
+    from speculative.loading.target import Target
 
 FLAGS = (
     *flags.TARGET,
@@ -40,13 +34,12 @@ FLAGS = (
     flags.text("output", "The gin file to write. Default tuned.gin."),
     flags.text("table", "A .csv or .json file to write, with a row for each setting."),
     flags.text("chart", "A .png, .pdf or .svg file to write."),
-    *flags.without(flags.SAMPLING, "temperature", "verifier"),
-    *flags.CONTROLS,
-    *flags.SIZES,
+    *flags.without(flags.of_options("sampling"), "temperature", "verifier"),
+    *flags.of_options("controls", "config", "sizes"),
     *flags.HARDWARE,
     *flags.INPUT,
     flags.PREFIX,
-    *flags.CHAT,
+    *flags.of_options("chat"),
     *flags.GIN,
 )
 Keywords = dict[str, Any]
@@ -74,20 +67,19 @@ def run(arguments: flags.Arguments) -> None:
     chat = bool(keywords.get("chat"))
     source = open_inputs(dataclasses.replace(arguments, flags={"limit": 16} | given), chat)
 
-    from speculative import loading
     from speculative.profiling import tuning_report
-    from speculative.profiling.tuning import tune
+    from speculative.profiling.tuning import load_candidates, tune
 
     target = settings.open_target(load)
     resolved = [_options(target, sweep) for sweep in sweeps]
-    source.refuse_long_inputs(target.prompter, resolved[0][0])
+    source.refuse_long_inputs(target, resolved[0][0])
     inputs = [row.contents[0] for row in source.rows(target.tokenizer)]
     if not inputs:
         raise Error("There is no text to tune on; give input a file with at least one line.")
     tunings = []
-    for pipeline in loading.load_candidates(target, drafts, **placement_of(load)):
+    for generator in load_candidates(target, drafts, **placement_of(load)):
         for sweep in resolved:
-            tunings.append(tune(pipeline, inputs, sweep, repeats))
+            tunings.append(tune(generator, inputs, sweep, repeats))
             print(*tuning_report.lines(tunings[-1]), "", sep="\n", flush=True)
             # Written each time, so that an interruption keeps what was measured.
             winner = tuning_report.ranked(tunings, resolved[0][0].temperature)[0]

@@ -9,7 +9,8 @@ from jaxtyping import Array, Float
 from speculative.decoding import drafting, rows
 from speculative.decoding.loop import Decoder
 from speculative.decoding.protocols import Drafter
-from speculative.decoding.state import Request, State
+from speculative.decoding.sampling import Sampling
+from speculative.decoding.state import BatchInputs, State
 from speculative.decoding.verifying import verify
 
 
@@ -22,11 +23,18 @@ class OverlapDecoder(struct.PyTreeNode):
 
     gamma = spare_slots = 0
 
-    def start(self, request: Request, capacity: int) -> State:
+    def start(self, request: BatchInputs, capacity: int) -> State:
         state = self.plain.start(request, capacity)
         shape = (*state.tokens.shape, len(self.drafters), len(self.leniences))
         drafter_states = [drafter.init(request.inputs, capacity) for drafter in self.drafters]
         return state.replace(measures=jnp.zeros(shape, jnp.float32), drafter=drafter_states)
+
+    def with_sampling(self, sampling: Sampling) -> Self:
+        return self.replace(plain=self.plain.with_sampling(sampling))
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.plain.is_greedy
 
     def for_start(self) -> Self:
         return self.replace(plain=self.plain.for_start())

@@ -19,7 +19,7 @@ from speculative.decoding.protocols import Model, Tree
 from speculative.decoding.rows import select, take
 from speculative.decoding.rules import Fault, Rules
 from speculative.decoding.sampling import fit_vocabulary, top_k
-from speculative.decoding.state import Request
+from speculative.decoding.state import BatchInputs
 
 
 class BeamState(struct.PyTreeNode):
@@ -83,13 +83,14 @@ class BeamDecoder(struct.PyTreeNode):
     # Whether forced tokens count in a beam's length, as T5X's prompts do.
     counts_prefix: bool = struct.field(pytree_node=False, default=False)
 
+    is_greedy = True
     spare_slots = 0  # The cache is sized apart from the tokens.
 
     @property
     def nodes(self) -> int:
         return self.width + self.draft_width * self.gamma
 
-    def start(self, request: Request, capacity: int) -> BeamState:
+    def start(self, request: BatchInputs, capacity: int) -> BeamState:
         inputs, (batch, width) = request.inputs, request.inputs.prefix.shape
         slots = 1 + self.width * (capacity - 1) + self.nodes  # A prefix may be one token.
         end = jnp.minimum(inputs.prefix_length + request.max_new_tokens, self.target.max_positions)

@@ -12,7 +12,8 @@ from speculative.decoding import drafting, rows, trees
 from speculative.decoding.costs import USUAL_ALPHA, Costs
 from speculative.decoding.protocols import Drafter, Model, Proposal, needs_states
 from speculative.decoding.rules import Fault, Rules
-from speculative.decoding.state import DRAFT, REPLACED, TARGET, Request, State, prefill
+from speculative.decoding.sampling import Sampling
+from speculative.decoding.state import DRAFT, REPLACED, TARGET, BatchInputs, State, prefill
 from speculative.decoding.verifying import Outcome, verify
 
 UNLIMITED = 2**31 - 1  # Blocks.
@@ -117,11 +118,18 @@ class Decoder(struct.PyTreeNode):
         chosen = jnp.take_along_axis(scores, tokens[..., None], -1)[..., 0]
         return chosen - jax.nn.logsumexp(scores, -1)
 
-    def start(self, request: Request, capacity: int) -> State:
+    def start(self, request: BatchInputs, capacity: int) -> State:
         state = prefill(self.target, self.drafter, request, capacity)
         if self.rules.logprobs:
             state = state.replace(measures=jnp.zeros(state.tokens.shape, jnp.float32))
         return state if self.copies == 1 else state.repeated(self.copies)
+
+    def with_sampling(self, sampling: Sampling) -> Self:
+        return self.replace(rules=self.rules.replace(sampling=sampling))
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.rules.sampling.greedy
 
     def for_start(self) -> Self:
         rules = Rules(logprobs=self.rules.logprobs)
@@ -142,7 +150,7 @@ class Stepper(Protocol):
     def spare_slots(self) -> int:
         """How much of the capacity is kept for trees."""
 
-    def start(self, request: Request, capacity: int) -> PyTree: ...
+    def start(self, request: BatchInputs, capacity: int) -> PyTree: ...
 
     def for_start(self) -> Self:
         """Without what `start` ignores, so that many settings share its compiled program."""
@@ -150,7 +158,7 @@ class Stepper(Protocol):
     def step(self, state: PyTree) -> PyTree: ...
 
 
-def start(decoder: Stepper, request: Request, *, capacity: int) -> PyTree:
+def start(decoder: Stepper, request: BatchInputs, *, capacity: int) -> PyTree:
     """Reads a batch, into buffers of `capacity` tokens."""
     return decoder.start(request, capacity)
 

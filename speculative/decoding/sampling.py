@@ -1,5 +1,7 @@
 """Standardised sampling (§2.2): every setting turns logits into a plain distribution."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -61,12 +63,16 @@ def _keep_top(scores: Array, weights: Array | float, mass: Array) -> Array:
 
 
 class Sampling(struct.PyTreeNode):
-    """Traced settings. None is off; with no temperature, decoding is greedy."""
+    """Each setting is a scalar, or an array with an entry for each row.
 
-    temperature: Array | None = None
-    top_k: Array | None = None
-    top_p: Array | None = None
-    min_p: Array | None = None
+    With no temperature at all, decoding is greedy and no sampling is compiled. Otherwise a row's
+    temperature of 0 makes that row greedy, and a filter runs only if some row has it on.
+    """
+
+    temperature: Array | float | None = None
+    top_k: Array | float = 0.0
+    top_p: Array | float = 1.0
+    min_p: Array | float = 0.0
 
     @property
     def greedy(self) -> bool:
@@ -76,25 +82,34 @@ class Sampling(struct.PyTreeNode):
         """Log-probabilities up to a constant, after temperature, top-k, top-p and min-p in turn."""
         if self.temperature is None:
             return logits
+        settings = self.temperature, self.top_k, self.top_p, self.min_p
+        temperature, k, p, min_p = (_by_row(setting, logits) for setting in settings)
+        divisor = jnp.where(temperature > 0, jnp.clip(temperature, 1e-30, 1e30), 1)
         # Subtracting first keeps a tiny temperature from overflowing.
-        scores = (logits - logits.max(-1, keepdims=True)) / jnp.clip(self.temperature, 1e-30, 1e30)
-        if self.top_k is not None:
-            scores = _keep_top(scores, 1.0, self.top_k)
-        if self.top_p is not None:
-            scores = _keep_top(scores, jax.nn.softmax(scores), self.top_p)
-        if self.min_p is not None:
-            scores = jnp.where(scores >= jnp.log(self.min_p), scores, -jnp.inf)
-        return scores
+        scores = (logits - logits.max(-1, keepdims=True)) / divisor
+
+        def filtered(scores: Array) -> Array:
+            scores = _where_on(k > 0, lambda s: _keep_top(s, 1.0, k), scores)
+            scores = _where_on(p < 1, lambda s: _keep_top(s, jax.nn.softmax(s), p), scores)
+            return jnp.where(scores >= jnp.log(min_p), scores, -jnp.inf)
+
+        return _where_on((k > 0) | (p < 1) | (min_p > 0), filtered, scores)
 
     def distribution(self, logits: Float[Array, "... vocab"]) -> Float[Array, "... vocab"]:
-        if self.greedy:
+        def certain(_: object) -> Array:
             return jax.nn.one_hot(argmax(logits), logits.shape[-1], dtype=jnp.float32)
-        return jax.nn.softmax(self.scores(logits))
+
+        if self.temperature is None:
+            return certain(None)
+        is_greedy = _by_row(self.temperature, logits) == 0
+        return _where_on(is_greedy, certain, jax.nn.softmax(self.scores(logits)))
 
     def perturbed(self, logits: Float[Array, "batch vocab"], keys: PRNGKeyArray) -> Array:
         """Scores whose argmax is a sample."""
-        scores = self.scores(logits)
-        return scores if self.greedy else scores + gumbel(keys, logits.shape[-1])
+        if self.temperature is None:
+            return logits
+        noisy = self.scores(logits) + gumbel(keys, logits.shape[-1])
+        return jnp.where(_by_row(self.temperature, logits) > 0, noisy, logits)
 
     def confidence(self, perturbed: Float[Array, "batch vocab"], sharpness: float) -> Array:
         """How likely the target is to pick the same token, judged by the winner's lead.
@@ -105,7 +120,21 @@ class Sampling(struct.PyTreeNode):
         share = 1 / jnp.exp(sharpness * behind).sum(-1)
         # Two greedy models agree more often than the winner's probability says: on translation,
         # 76% of the time at 0.57. The root is worth 6% of speed there.
-        return jnp.sqrt(share) if self.greedy else share
+        is_greedy = self.temperature is None or self.temperature == 0
+        return jnp.where(is_greedy, jnp.sqrt(share), share)
+
+
+def _by_row(setting: Array | float, logits: Array) -> Array:
+    """Shaped to broadcast against logits whose first axis is the batch."""
+    setting = jnp.asarray(setting, jnp.float32)
+    return setting.reshape(setting.shape + (1,) * (logits.ndim - setting.ndim))
+
+
+def _where_on(is_on: Array, function: Callable[[Array], Array], values: Array) -> Array:
+    """`function(values)` in the rows that have it on. It does not run if none has."""
+    return jax.lax.cond(
+        is_on.any(), lambda v: jnp.where(is_on, function(v), v), lambda v: v, values
+    )
 
 
 def fit_vocabulary(logits: Float[Array, "... any"], size: int) -> Float[Array, "... size"]:

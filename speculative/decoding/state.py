@@ -28,12 +28,12 @@ class Stream(enum.IntEnum):
     COPY = 5  # Seeds the further samples of one input.
 
 
-class Request(NamedTuple):
-    """A batch to decode. A row's randomness comes from the seed and its index among the inputs."""
+class BatchInputs(NamedTuple):
+    """A batch to decode. A row's randomness comes from its seed and its index among the inputs."""
 
     inputs: Inputs
     max_new_tokens: Int[Array, " batch"]  # 0 for a row that only fills the batch.
-    seed: UInt32[Array, ""]
+    seed: UInt32[Array, " #batch"]
     index: Int[Array, " batch"]  # type: ignore[assignment]
 
 
@@ -76,11 +76,12 @@ class State(struct.PyTreeNode):
         return self.replace(key_data=None, stats=None, target=None, drafter=None)
 
 
-def prefill(target: Model, drafter: Drafter | None, request: Request, capacity: int) -> State:
+def prefill(target: Model, drafter: Drafter | None, request: BatchInputs, capacity: int) -> State:
     inputs = request.inputs
     batch, width = inputs.prefix.shape
     end = jnp.minimum(inputs.prefix_length + request.max_new_tokens, target.max_positions)
-    key = jax.random.key(request.seed, impl=_GENERATOR)
+    seeds = jnp.broadcast_to(request.seed, (batch,))
+    keys = jax.vmap(lambda seed: jax.random.key(seed, impl=_GENERATOR))(seeds)
     zeros = jnp.zeros(batch, jnp.int32)
     return State(
         tokens=jnp.pad(inputs.prefix, ((0, 0), (0, capacity - width))),
@@ -92,7 +93,7 @@ def prefill(target: Model, drafter: Drafter | None, request: Request, capacity: 
         live=inputs.prefix_length < end,
         stopped=jnp.zeros(batch, bool),
         fault=zeros,
-        key_data=jax.random.key_data(jax.vmap(jax.random.fold_in, (None, 0))(key, request.index)),
+        key_data=jax.random.key_data(jax.vmap(jax.random.fold_in)(keys, request.index)),
         calls=zeros,
         drafted=zeros,
         stats=AcceptanceStats.empty(batch),

@@ -21,7 +21,7 @@ def _at(distributions: Array, x: Array) -> Array:
 
 
 def _residual(p: Array, q: Array) -> Array:
-    """max(0, p − q), unnormalised; p where rounding has left nothing."""
+    """max(0, p − q), unnormalized; p where rounding has left nothing."""
     residual = jnp.maximum(p - q, 0)
     return jnp.where(residual.sum() > 0, residual, p)
 

@@ -1,1 +1,1 @@
-"""Ways to guess the next tokens. Each file has a `Drafter`, and the `Recipe` that names it."""
+"""Ways to guess the next tokens. Each file has a `Drafter`, and the `DraftConfig` that names it."""

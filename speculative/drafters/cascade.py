@@ -5,8 +5,7 @@ the proposal is just what the middle model would have drafted alone, in fewer of
 """
 
 import dataclasses
-import os
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,21 +16,25 @@ from speculative.decoding import drafting, pacing, rows
 from speculative.decoding.costs import USUAL_ALPHA, Costs, Number
 from speculative.decoding.pacing import AcceptanceStats
 from speculative.decoding.protocols import Context, Drafter, Draw, Inputs, Proposal, needs_states
-from speculative.drafters.model import ModelDrafter, ModelRecipe
-from speculative.drafters.reading import Reading
-from speculative.drafters.recipe import Estimate, Opener, Recipe, Workshop
-from speculative.drafters.rounded import SelfRecipe
+from speculative.drafters.config import (
+    DraftConfig,
+    DraftEstimate,
+    Load,
+)
+from speculative.drafters.model import ModelDraftConfig, ModelDrafter
+from speculative.drafters.quantized import SelfDraftConfig
+from speculative.drafters.reading import DraftCache
 from speculative.drafters.stepwise import Chain, wants_first
-from speculative.errors import Error
-from speculative.models.stored import StoredModel
-from speculative.models.timing import Timing
+from speculative.loading.checkpoint import Checkpoint
+from speculative.models.model import LoadedModel
+from speculative.timing import ModelTiming
 
 _LONGEST_ROUND = 12  # Guesses for one pass of the middle model.
 
 
 class _State(NamedTuple):
     inner: PyTree
-    middle: Reading | None
+    middle: DraftCache | None
     stats: AcceptanceStats  # Of the inner drafter, before the middle model.
 
 
@@ -54,14 +57,14 @@ class Cascade(struct.PyTreeNode):
         if context.nodes:  # A tree's frontier already fills the middle model's pass.
             draft, middle = self.middle.propose(state.middle, context)
             return draft, state._replace(middle=middle)
-        context, reading = self.middle.open(state.middle, context, self.middle.lag)
+        context, cached = self.middle.open(state.middle, context, self.middle.lag)
 
         def add_round(carry: tuple[Chain, Array, _State]) -> tuple[Chain, Array, _State]:
             chain, active, state = carry
             chain, state = self._round(context, chain, active, state)
             return chain, active & chain.wants_more(context), state
 
-        first = (Chain.empty(context), wants_first(context), state._replace(middle=reading))
+        first = (Chain.empty(context), wants_first(context), state._replace(middle=cached))
         chain, _, state = jax.lax.while_loop(lambda carry: carry[1].any(), add_round, first)
         assert state.middle is not None
         draft, middle = self.middle.close(chain.proposal(), state.middle)
@@ -78,10 +81,10 @@ class Cascade(struct.PyTreeNode):
 
         assert state.middle is not None
         length, width = inner_context.length, self.middle.lag + self.gamma
-        reading = state.middle._replace(text=inner_context.tokens)
-        reading = reading.with_tokens(length, guesses.tokens, guesses.count)
-        first_logits = length - 1 - reading.seen
-        logits, reading = reading.read(
+        cached = state.middle._replace(text=inner_context.tokens)
+        cached = cached.with_tokens(length, guesses.tokens, guesses.count)
+        first_logits = length - 1 - cached.num_cached
+        logits, cached = cached.read(
             self.middle.model, length + guesses.count, active, width, False
         )
 
@@ -96,12 +99,12 @@ class Cascade(struct.PyTreeNode):
         first = (jnp.int32(0), chain, active, jnp.zeros_like(length))
         _, chain, _, accepted = jax.lax.while_loop(lambda carry: carry[2].any(), check, first)
         # The cache is right up to the middle model's latest token, which it has not read.
-        seen = jnp.minimum(reading.seen, context.length + chain.count - 1)
+        seen = jnp.minimum(cached.num_cached, context.length + chain.count - 1)
         tried = jnp.minimum(guesses.count, accepted + 1)
         stats = rows.select(
             active, state.stats.update(tried, accepted, guesses.confidence), state.stats
         )
-        return chain, _State(inner_state, reading._replace(seen=seen), stats)
+        return chain, _State(inner_state, cached._replace(num_cached=seen), stats)
 
     def _inner_context(
         self, context: Context, chain: Chain, active: Array, stats: AcceptanceStats
@@ -151,66 +154,49 @@ def _round_width(inner: Costs) -> int:
 
 
 @dataclasses.dataclass(frozen=True)
-class CascadeRecipe(Recipe):
+class CascadeDraftConfig(DraftConfig):
     """`A,B`. A may be any drafter, a cascade too."""
 
-    name: str
-    inner: Recipe
-    middle: ModelRecipe | SelfRecipe
+    inner: DraftConfig
+    middle: ModelDraftConfig | SelfDraftConfig
 
-    @classmethod
-    def parse(cls, name: str, opener: Opener) -> Self | None:
-        if "," not in name or os.path.exists(os.path.expanduser(name)):
-            return None
-        parts = [part.strip() for part in name.rsplit(",", 1)]
-        if {"", "auto", "none"} & {part.strip() for part in name.split(",")}:
-            raise Error(f"draft is {name!r}; name a drafter on each side of a comma.")
-        inner, middle = map(opener.open, parts)
-        if not isinstance(middle, ModelRecipe | SelfRecipe):
-            raise Error(f"draft is {name!r}; put a model or self last, and the cheapest first.")
-        if inner.shares_cache:
-            raise Error(f"draft is {name!r}; self drafts only for the target, so put it last.")
-        return cls.of(inner, middle)
-
-    @classmethod
-    def of(cls, inner: Recipe, middle: ModelRecipe | SelfRecipe) -> Self:
-        return cls(f"{inner.name},{middle.name}", inner, middle)
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return f"{self.inner.name},{self.middle.name}"
 
     @property
     def shares_cache(self) -> bool:  # type: ignore[override]
         return self.middle.shares_cache
 
     @property
-    def parts(self) -> tuple[Recipe, ...]:
-        return self.inner.parts + self.middle.parts
+    def checkpoints(self) -> tuple[Checkpoint, ...]:
+        return self.inner.checkpoints + self.middle.checkpoints
 
     @property
-    def models(self) -> tuple[StoredModel, ...]:
-        return self.inner.models + self.middle.models
-
-    @property
-    def lone_model(self) -> Recipe:
+    def beam_draft(self) -> DraftConfig:
         return self.middle
 
-    def _inner_estimate(self, target: Timing) -> Estimate:
+    def _inner_estimate(self, target: ModelTiming) -> DraftEstimate:
         """Its tokens are checked by the middle model, and not by the target."""
         estimate = self.inner.estimate(target)
         costs = dataclasses.replace(estimate.costs, target=self.middle.timing(target).decoding)
         return estimate._replace(costs=costs)
 
-    def estimate(self, target: Timing) -> Estimate:
+    def estimate(self, target: ModelTiming) -> DraftEstimate:
         inner, middle = self._inner_estimate(target), self.middle.estimate(target)
         gamma, width = inner.costs.best_gamma(1), _round_width(inner.costs)
         time = _CascadeTime(inner.costs, gamma, width, inner.coverage)
         costs = dataclasses.replace(middle.costs, draft=time)
-        return Estimate(costs, inner.prefill + middle.prefill, bytes=inner.bytes + middle.bytes)
+        return DraftEstimate(
+            costs, inner.prefill + middle.prefill, bytes=inner.bytes + middle.bytes
+        )
 
-    def build(self, workshop: Workshop) -> Cascade:
-        inner_costs = self._inner_estimate(workshop.timing).costs
+    def build(self, target: LoadedModel, load: Load) -> Cascade:
+        inner_costs = self._inner_estimate(ModelTiming.of(target)).costs
         return Cascade(
-            self.inner.build(workshop),
-            self.middle.build(workshop),
+            self.inner.build(target, load),
+            self.middle.build(target, load),
             gamma=_round_width(inner_costs),
-            cost=self.estimate(workshop.timing).costs.c,
+            cost=self.estimate(ModelTiming.of(target)).costs.c,
             inner_costs=inner_costs,
         )

@@ -1,7 +1,6 @@
 """Drafting by copying: find the text's longest suffix earlier on, and propose what followed."""
 
 import dataclasses
-from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +9,15 @@ from jaxtyping import Array, Int, PyTree
 
 from speculative.decoding import rows, trees
 from speculative.decoding.protocols import Context, Drafter, Inputs, Proposal, cost_of, needs_states
-from speculative.drafters.recipe import Estimate, Opener, Recipe, Workshop, costs_against
-from speculative.errors import Error
-from speculative.models.stored import StoredModel
-from speculative.models.timing import Timing
+from speculative.drafters.config import (
+    DraftConfig,
+    DraftEstimate,
+    Load,
+    costs_against,
+)
+from speculative.loading.checkpoint import Checkpoint
+from speculative.models.model import LoadedModel
+from speculative.timing import ModelTiming
 
 _LONGEST_MATCH = 16
 _GAP = -1  # Not a token: nothing matches it, and a copy ends there.
@@ -109,45 +113,32 @@ def _longest_match(source: Array, context: Context) -> tuple[Array, Array]:
     return matched.max(-1), rows.read(text, _LONGEST_MATCH + best, context.gamma)
 
 
-class CopyRecipe(Recipe):
+class CopyDraftConfig(DraftConfig):
     name = "copy"
 
-    def estimate(self, target: Timing) -> Estimate:
-        return Estimate(costs_against(target, 0.0), coverage=_COVERAGE)
+    def estimate(self, target: ModelTiming) -> DraftEstimate:
+        return DraftEstimate(costs_against(target, 0.0), coverage=_COVERAGE)
 
-    def build(self, workshop: Workshop) -> CopyDrafter:
+    def build(self, target: LoadedModel, load: Load) -> CopyDrafter:
         return CopyDrafter()
 
 
-class CopyOrRecipe(Recipe):
+class CopyOrDraftConfig(DraftConfig):
     """`OTHER+copy`."""
 
-    def __init__(self, other: Recipe) -> None:
+    def __init__(self, other: DraftConfig) -> None:
         self.name, self.other, self.shares_cache = f"{other.name}+copy", other, other.shares_cache
 
-    @classmethod
-    def parse(cls, name: str, opener: Opener) -> Self | None:
-        other = name.removesuffix("+copy")
-        if other == name:
-            return None
-        if other in ("", "auto", "none", "copy") or other.endswith("+copy"):
-            raise Error(f"draft is {name!r}; put a model or an n-gram file before +copy.")
-        return cls(opener.open(other))
+    @property
+    def checkpoints(self) -> tuple[Checkpoint, ...]:
+        return self.other.checkpoints
 
     @property
-    def parts(self) -> tuple[Recipe, ...]:
-        return self.other.parts
+    def beam_draft(self) -> DraftConfig | None:
+        return self.other.beam_draft
 
-    @property
-    def models(self) -> tuple[StoredModel, ...]:
-        return self.other.models
-
-    @property
-    def lone_model(self) -> Recipe | None:
-        return self.other.lone_model
-
-    def estimate(self, target: Timing) -> Estimate:
+    def estimate(self, target: ModelTiming) -> DraftEstimate:
         return self.other.estimate(target)
 
-    def build(self, workshop: Workshop) -> CopyOr:
-        return CopyOr(self.other.build(workshop))
+    def build(self, target: LoadedModel, load: Load) -> CopyOr:
+        return CopyOr(self.other.build(target, load))

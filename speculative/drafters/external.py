@@ -8,11 +8,16 @@ from jaxtyping import PyTree
 from speculative.decoding import checks
 from speculative.decoding.protocols import Context, Drafter, Inputs, Proposal, cost_of, needs_states
 from speculative.drafters.cascade import Cascade
+from speculative.drafters.config import (
+    DraftConfig,
+    DraftEstimate,
+    Load,
+    costs_against,
+)
 from speculative.drafters.model import ModelDrafter
-from speculative.drafters.recipe import Estimate, Opener, Recipe, Workshop, costs_against
 from speculative.errors import Error
-from speculative.models.loaded import LoadedModel
-from speculative.models.timing import Timing
+from speculative.models.model import LoadedModel
+from speculative.timing import ModelTiming
 
 
 class CheckedDrafter(struct.PyTreeNode):
@@ -71,20 +76,16 @@ def adopt(drafter: Drafter) -> Drafter:
     return drafter.replace(model=checks.CheckedModel.adopt(drafter.model))
 
 
-class ExternalRecipe(Recipe):
+class ExternalDraftConfig(DraftConfig):
     def __init__(self, drafter: Drafter, name: str | None = None) -> None:
         self.name, self._drafter = name or type(drafter).__name__, adopt(drafter)
 
-    @classmethod
-    def parse(cls, name: str, opener: Opener) -> None:
-        return None
-
     @property
-    def lone_model(self) -> Self | None:
+    def beam_draft(self) -> Self | None:
         return self if isinstance(self._drafter, ModelDrafter) else None
 
-    def estimate(self, target: Timing) -> Estimate:
-        return Estimate(costs_against(target, cost_of(self._drafter)))
+    def estimate(self, target: ModelTiming) -> DraftEstimate:
+        return DraftEstimate(costs_against(target, cost_of(self._drafter)))
 
-    def build(self, workshop: Workshop) -> Drafter:
+    def build(self, target: LoadedModel, load: Load) -> Drafter:
         return self._drafter

@@ -9,16 +9,24 @@ from jaxtyping import Array
 
 from speculative.decoding.costs import USUAL_ALPHA
 from speculative.decoding.protocols import Context, Inputs, Model, Proposal
-from speculative.drafters.reading import Reading
-from speculative.drafters.recipe import Estimate, Opener, Recipe, Workshop, costs_against
+from speculative.drafters.config import (
+    DraftConfig,
+    DraftEstimate,
+    Load,
+    costs_against,
+    other_vocabulary,
+    shared_model,
+)
+from speculative.drafters.reading import DraftCache
 from speculative.drafters.stepwise import Chain, draft_stepwise, wants_first
 from speculative.drafters.tree import grow_tree
 from speculative.errors import Error
-from speculative.models import sharding
-from speculative.models.loaded import LoadedModel
-from speculative.models.opening import open_model
-from speculative.models.stored import StoredModel
-from speculative.models.timing import Timing
+from speculative.loading import sharding
+from speculative.loading.checkpoint import Checkpoint
+from speculative.loading.names import open_checkpoint
+from speculative.loading.target import Target
+from speculative.models.model import LoadedModel
+from speculative.timing import ModelTiming
 
 # After a fully accepted block a draft has read neither its own last token nor the target's, nor,
 # in a cascade, the middle model's.
@@ -39,95 +47,95 @@ class ModelDrafter(struct.PyTreeNode):
         """The most committed tokens that a block's first pass reads."""
         return 1 if self.shares_cache else _USUAL_LAG
 
-    def init(self, inputs: Inputs, capacity: int) -> Reading | None:
-        return None if self.shares_cache else Reading.begin(self.model, inputs, capacity)
+    def init(self, inputs: Inputs, capacity: int) -> DraftCache | None:
+        return None if self.shares_cache else DraftCache.begin(self.model, inputs, capacity)
 
-    def propose(self, state: Reading | None, context: Context) -> tuple[Proposal, Reading | None]:
+    def propose(
+        self, state: DraftCache | None, context: Context
+    ) -> tuple[Proposal, DraftCache | None]:
         if context.nodes:
             lag = self.lag if self.shares_cache else context.gamma + 1  # No branch is kept.
-            context, reading = self.open(state, context, lag)
-            return self.close(*grow_tree(self.model, reading, context, lag, self.sharpness))
-        context, reading = self.open(state, context, self.lag)
+            context, cached = self.open(state, context, lag)
+            return self.close(*grow_tree(self.model, cached, context, lag, self.sharpness))
+        context, cached = self.open(state, context, self.lag)
 
-        def predict(reading: Reading, chain: Chain, active: Array) -> tuple[Array, Reading]:
+        def predict(cached: DraftCache, chain: Chain, active: Array) -> tuple[Array, DraftCache]:
             end = context.length + chain.count
-            reading = reading.with_tokens(end - 1, chain.last(context)[:, None], active)
-            logits, reading = reading.read(self.model, end, active, self.lag, last_only=True)
-            return logits[:, 0], reading
+            cached = cached.with_tokens(end - 1, chain.last(context)[:, None], active)
+            logits, cached = cached.read(self.model, end, active, self.lag, last_only=True)
+            return logits[:, 0], cached
 
-        return self.close(*draft_stepwise(context, predict, reading, self.sharpness))
+        return self.close(*draft_stepwise(context, predict, cached, self.sharpness))
 
-    def open(self, state: Reading | None, context: Context, lag: int) -> tuple[Context, Reading]:
+    def open(
+        self, state: DraftCache | None, context: Context, lag: int
+    ) -> tuple[Context, DraftCache]:
         """Begins a block, within the model's positions."""
         positions_left = self.model.max_positions - context.length + 1
         context = dataclasses.replace(context, limit=jnp.clip(positions_left, 0, context.limit))
         if state is None:
-            return context, Reading(context.target_cache, context.tokens, context.length - 1)
+            return context, DraftCache(context.target_cache, context.tokens, context.length - 1)
         return context, state.resume(self.model, context, wants_first(context), lag)
 
-    def close(self, draft: Proposal, reading: Reading) -> tuple[Proposal, Reading | None]:
+    def close(self, draft: Proposal, cached: DraftCache) -> tuple[Proposal, DraftCache | None]:
         if self.shares_cache:
-            return draft.replace(target_cache=reading.cache), None
-        return draft, reading
+            return draft.replace(target_cache=cached.cache), None
+        return draft, cached
 
 
 @dataclasses.dataclass(frozen=True)
-class ModelRecipe(Recipe):
+class ModelDraftConfig(DraftConfig):
     """Any name that means nothing else is a model's."""
 
     name: str
-    stored: StoredModel
-    opener: Opener
+    checkpoint: Checkpoint
+    target_name: str
+    num_shared_ids: int | None  # See `Checkpoint.shared_ids`.
 
     @classmethod
-    def parse(cls, name: str, opener: Opener) -> Self:
-        if target := opener.tokenizer:
-            target.wait()  # So that two threads do not import the hub's client at once.
-        stored = open_model(name)
-        if target and stored.tokenizer and not stored.tokenizer.can_draft_for(target):
-            raise other_vocabulary(name, opener)
-        return cls(name, stored, opener)
+    def parse(cls, name: str, target: Target | None) -> Self:
+        if tokenizer := target.tokenizer if target else None:
+            tokenizer.wait()  # So that two threads do not import the hub's client at once.
+        checkpoint = open_checkpoint(name)
+        own = checkpoint.tokenizer if tokenizer else None
+        if target and tokenizer and own and not own.can_draft_for(tokenizer):
+            raise other_vocabulary(name, target)
+        target_name = target.checkpoint.name if target else "of T5X"
+        return cls(name, checkpoint, target_name, checkpoint.shared_ids(tokenizer))
 
     @property
-    def models(self) -> tuple[StoredModel, ...]:
-        return () if self.stored.name == self.opener.target else (self.stored,)
+    def checkpoints(self) -> tuple[Checkpoint, ...]:
+        return () if self.checkpoint.name == self.target_name else (self.checkpoint,)
 
     @property
-    def lone_model(self) -> Self:
+    def beam_draft(self) -> Self:
         return self
 
-    def timing(self, target: Timing) -> Timing:
+    def timing(self, target: ModelTiming) -> ModelTiming:
         """The native kernels keep a draft in int8."""
-        if not self.models:
+        if not self.checkpoints:
             return target
-        config = self.stored.config
+        config = self.checkpoint.config
         if config.has_encoder != target.config.has_encoder:
             raise Error(
-                f"Only one of the draft {self.name} and the target {self.opener.target} has an "
+                f"Only one of the draft {self.name} and the target {self.target_name} has an "
                 "encoder; choose a draft of the target's family."
             )
         backend = sharding.draft_backend(config, target.backend)
-        return Timing(config, backend, 8 if backend.native else target.bits)
+        return ModelTiming(config, backend, 8 if backend.native else target.bits)
 
-    def estimate(self, target: Timing) -> Estimate:
+    def estimate(self, target: ModelTiming) -> DraftEstimate:
         own = self.timing(target)
-        size = sharding.bytes_per_device(own.config, own.backend, own.bits) * len(self.models)
+        size = sharding.bytes_per_device(own.config, own.backend, own.bits) * len(self.checkpoints)
         known = {public.name: public.alpha for public in target.config.siblings()}
-        costs = costs_against(target, own.decoding, known.get(self.stored.name) or USUAL_ALPHA)
-        return Estimate(costs, own.prefill, bytes=size)
+        costs = costs_against(target, own.decoding, known.get(self.checkpoint.name) or USUAL_ALPHA)
+        return DraftEstimate(costs, own.prefill, bytes=size)
 
-    def build(self, workshop: Workshop) -> ModelDrafter:
+    def build(self, target: LoadedModel, load: Load) -> ModelDrafter:
         def read() -> LoadedModel:
-            backend = self.timing(workshop.timing).backend
-            model = workshop.read(self.stored, backend, 8 if backend.native else None)
-            return model.shortlisted(self.stored.shared_ids(self.opener.tokenizer))
+            backend = self.timing(ModelTiming.of(target)).backend
+            model = load(self.checkpoint, backend, 8 if backend.native else None)
+            return model.truncate_vocab(self.num_shared_ids)
 
-        model = workshop.model(self.name, read) if self.models else workshop.target
-        return ModelDrafter(model, self.estimate(workshop.timing).costs.c)
-
-
-def other_vocabulary(name: str, opener: Opener) -> Error:
-    return Error(
-        f"The draft {name} has another tokenizer than the target {opener.target}; choose a draft "
-        "with the same vocabulary, or self."
-    )
+        model = shared_model(target, self.name, read) if self.checkpoints else target
+        return ModelDrafter(model, self.estimate(ModelTiming.of(target)).costs.c)

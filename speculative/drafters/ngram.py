@@ -12,12 +12,19 @@ from flax import struct
 from jaxtyping import Array, Float, Int
 
 from speculative.decoding.protocols import Context, Inputs, Proposal
-from speculative.drafters.model import other_vocabulary
+from speculative.drafters.config import (
+    DraftConfig,
+    DraftEstimate,
+    Load,
+    costs_against,
+    other_vocabulary,
+)
 from speculative.drafters.ngram_table import NgramTable
-from speculative.drafters.recipe import Estimate, Opener, Recipe, Workshop, costs_against
 from speculative.drafters.stepwise import STEP_OVERHEAD, Chain, draft_stepwise
 from speculative.errors import Error
-from speculative.models.timing import Timing
+from speculative.loading.target import Target
+from speculative.models.model import LoadedModel
+from speculative.timing import ModelTiming
 
 
 class NgramDrafter(struct.PyTreeNode):
@@ -63,25 +70,25 @@ class NgramDrafter(struct.PyTreeNode):
 
 
 @dataclasses.dataclass(frozen=True)
-class NgramRecipe(Recipe):
+class NgramDraftConfig(DraftConfig):
     """The path of a file that `speculative ngram` wrote."""
 
     name: str
     table: NgramTable
 
     @classmethod
-    def parse(cls, name: str, opener: Opener) -> Self | None:
+    def parse(cls, name: str, target: Target | None) -> Self | None:
         if os.path.isfile(path := os.path.expanduser(name)):
             table = NgramTable.load(Path(path))
-            if opener.tokenizer and not opener.tokenizer.accepts(table.vocabulary):
-                raise other_vocabulary(name, opener)
+            if target and target.tokenizer and not target.tokenizer.accepts(table.vocabulary):
+                raise other_vocabulary(name, target)
             return cls(name, table)
         if name in ("unigram", "bigram") or name.endswith((".npz", ".ngram")):
             raise Error(f"There is no n-gram file {name}; make one with `speculative ngram`.")
         return None
 
-    def estimate(self, target: Timing) -> Estimate:
-        return Estimate(costs_against(target, STEP_OVERHEAD))
+    def estimate(self, target: ModelTiming) -> DraftEstimate:
+        return DraftEstimate(costs_against(target, STEP_OVERHEAD))
 
-    def build(self, workshop: Workshop) -> NgramDrafter:
+    def build(self, target: LoadedModel, load: Load) -> NgramDrafter:
         return NgramDrafter.from_table(self.table)

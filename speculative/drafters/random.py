@@ -6,9 +6,15 @@ from jaxtyping import Array
 
 from speculative.decoding import rows
 from speculative.decoding.protocols import Context, Inputs, Proposal
-from speculative.drafters.recipe import Estimate, Recipe, Workshop, costs_against
+from speculative.drafters.config import (
+    DraftConfig,
+    DraftEstimate,
+    Load,
+    costs_against,
+)
 from speculative.drafters.stepwise import STEP_OVERHEAD, Chain, draft_stepwise
-from speculative.models.timing import Timing
+from speculative.models.model import LoadedModel
+from speculative.timing import ModelTiming
 
 _BUMP = 1e-3  # On otherwise flat logits, it gives greedy decoding a random token and not token 0.
 
@@ -29,11 +35,11 @@ class RandomDrafter(struct.PyTreeNode):
         return draft_stepwise(context, predict, state)
 
 
-class RandomRecipe(Recipe):
+class RandomDraftConfig(DraftConfig):
     name = "random"
 
-    def estimate(self, target: Timing) -> Estimate:
-        return Estimate(costs_against(target, STEP_OVERHEAD))
+    def estimate(self, target: ModelTiming) -> DraftEstimate:
+        return DraftEstimate(costs_against(target, STEP_OVERHEAD))
 
-    def build(self, workshop: Workshop) -> RandomDrafter:
+    def build(self, target: LoadedModel, load: Load) -> RandomDrafter:
         return RandomDrafter()

@@ -12,30 +12,32 @@ from speculative.decoding.protocols import Context, Inputs, Model
 _CATCH_UP_WIDTH = 16
 
 
-class Reading(NamedTuple):
+class DraftCache(NamedTuple):
     cache: PyTree
     text: Int[Array, "batch capacity"]
-    seen: Int[Array, " batch"]  # How much of the text is in the cache.
+    num_cached: Int[Array, " batch"]  # How much of the text is in the cache.
 
     @classmethod
     def begin(cls, model: Model, inputs: Inputs, capacity: int) -> Self:
         text = jnp.pad(inputs.prefix, ((0, 0), (0, capacity - inputs.prefix.shape[1])))
         return cls(model.prefill(inputs, capacity), text, inputs.prefix_length - 1)
 
-    def resume(self, model: Model, context: Context, wanted: Array, lag: int) -> "Reading":
+    def resume(self, model: Model, context: Context, wanted: Array, lag: int) -> "DraftCache":
         """Forgets what was rejected, and reads all but the last `lag` tokens or fewer."""
-        still_right = jnp.minimum(self.seen, rows.leading(self.text == context.tokens))
-        reading = Reading(self.cache, context.tokens, jnp.minimum(still_right, context.length - 1))
+        still_right = jnp.minimum(self.num_cached, rows.leading(self.text == context.tokens))
+        cached = DraftCache(
+            self.cache, context.tokens, jnp.minimum(still_right, context.length - 1)
+        )
 
-        def is_behind(reading: Reading) -> Array:
-            return (wanted & (context.length - reading.seen > lag)).any()
+        def is_behind(cached: DraftCache) -> Array:
+            return (wanted & (context.length - cached.num_cached > lag)).any()
 
-        def catch_up(reading: Reading) -> Reading:
-            end = jnp.minimum(context.length - 1, reading.seen + _CATCH_UP_WIDTH)
-            return reading.read(model, end, wanted, _CATCH_UP_WIDTH, last_only=True)[1]
+        def catch_up(cached: DraftCache) -> DraftCache:
+            end = jnp.minimum(context.length - 1, cached.num_cached + _CATCH_UP_WIDTH)
+            return cached.read(model, end, wanted, _CATCH_UP_WIDTH, last_only=True)[1]
 
         with jax.named_scope("catch_up"):  # For the compiler's estimates.
-            return jax.lax.while_loop(is_behind, catch_up, reading)
+            return jax.lax.while_loop(is_behind, catch_up, cached)
 
     def with_tokens(self, position: Array, tokens: Array, count: Array) -> Self:
         return self._replace(text=rows.write(self.text, position, tokens, count))
@@ -45,8 +47,8 @@ class Reading(NamedTuple):
     ) -> tuple[Array, Self]:
         """The logits after each unseen token before `end`, of which there are at most `width`."""
         count, tokens = (
-            jnp.where(active, end - self.seen, 0),
-            rows.read(self.text, self.seen, width),
+            jnp.where(active, end - self.num_cached, 0),
+            rows.read(self.text, self.num_cached, width),
         )
-        logits, cache = model.score(self.cache, tokens, self.seen, count, last_only=last_only)
-        return logits, self._replace(cache=cache, seen=self.seen + count)
+        logits, cache = model.score(self.cache, tokens, self.num_cached, count, last_only=last_only)
+        return logits, self._replace(cache=cache, num_cached=self.num_cached + count)

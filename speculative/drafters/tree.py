@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from speculative.decoding import rows, trees
 from speculative.decoding.protocols import Context, Model, Proposal
 from speculative.decoding.sampling import top_k
-from speculative.drafters.reading import Reading
+from speculative.drafters.reading import DraftCache
 from speculative.drafters.stepwise import wants_first
 
 _SHARPNESS = 1.0  # A model's first choices are right more often than their probabilities say.
@@ -36,8 +36,8 @@ class _Grown(NamedTuple):
 
 
 def grow_tree(
-    model: Model, reading: Reading, context: Context, lag: int, sharpness: float
-) -> tuple[Proposal, Reading]:
+    model: Model, cached: DraftCache, context: Context, lag: int, sharpness: float
+) -> tuple[Proposal, DraftCache]:
     (batch, capacity), gamma = context.tokens.shape, context.gamma
     width, active = trees.frontier(context.nodes, gamma), wants_first(context)
     nodes = jnp.arange(width * gamma)
@@ -76,7 +76,7 @@ def grow_tree(
         return depth + 1, *branch(depth, logits, frontier, grown), cache
 
     # The root is padded to the frontier's width with copies that have no chance.
-    logits, reading = reading.read(model, context.length, active, lag, last_only=True)
+    logits, cached = cached.read(model, context.length, active, lag, last_only=True)
     root = _Frontier(
         jnp.zeros((batch, width, gamma), jnp.int32),
         jnp.full((batch, width), -jnp.inf, jnp.float32).at[:, 0].set(0),
@@ -84,8 +84,8 @@ def grow_tree(
     )
     empty = _Grown(depths, depths, jnp.full(depths.shape, -jnp.inf, jnp.float32))
     first = branch(jnp.int32(0), jnp.repeat(logits, width, 1), root, empty)
-    *_, grown, cache = jax.lax.while_loop(goes_on, deepen, (jnp.int32(1), *first, reading.cache))
-    return _best(grown, context.nodes), reading._replace(cache=cache)
+    *_, grown, cache = jax.lax.while_loop(goes_on, deepen, (jnp.int32(1), *first, cached.cache))
+    return _best(grown, context.nodes), cached._replace(cache=cache)
 
 
 def _best(grown: _Grown, count: int) -> Proposal:

@@ -11,9 +11,8 @@ from speculative.decoding.automata import Automaton
 from speculative.decoding.checks import CheckedProcessor, CheckedVerifier
 from speculative.decoding.phrases import BannedPhrases, Phrases
 from speculative.decoding.rules import Rules
-from speculative.decoding.sampling import Sampling
 from speculative.errors import Error
-from speculative.models.special import SpecialTokens
+from speculative.models.config import SpecialTokens
 from speculative.options import Options
 from speculative.text import Tokenizer, spaces
 
@@ -40,18 +39,12 @@ class Controls:
         return tuple(dict.fromkeys((*self._special.stop, *([] if eos is None else [eos]))))
 
     def rules(self, options: Options) -> Rules:
-        sampling, verifier = Sampling(), None
+        """For greedy decoding. `Decoder.with_sampling` adds each row's sampling settings."""
+        verifier = None
         if options.temperature > 0:
-            sampling = Sampling(
-                _traced(options.temperature, off=0),
-                _traced(options.top_k, off=0),
-                _traced(options.top_p, off=1),
-                _traced(options.min_p, off=0),
-            )
             chosen = options.chosen_verifier
             verifier = CheckedVerifier(chosen) if callable(chosen) else verifiers.BY_NAME[chosen]
         return Rules(
-            sampling=sampling,
             processors=tuple(self._processors(options)),
             stop_strings=self._matcher("stop", options.stop, options) if options.stop else None,
             lenience=_traced(options.lenience, off=1),

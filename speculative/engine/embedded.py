@@ -8,17 +8,17 @@ from jaxtyping import Array, PyTree
 
 from speculative.decoding import loop
 from speculative.decoding.rules import FAULTS
-from speculative.decoding.state import Request
+from speculative.decoding.state import BatchInputs
 from speculative.errors import Error
 from speculative.kernels import Backend
-from speculative.models.loaded import LoadedModel
-from speculative.models.sharding import bytes_per_device
-from speculative.models.stored import StoredModel
+from speculative.loading.checkpoint import Checkpoint
+from speculative.loading.sharding import bytes_per_device
+from speculative.models.model import LoadedModel
 
 _LARGEST_CONSTANTS = 1.9e9  # A program is serialised as one message of under 2 GiB.
 
 
-def run_to_the_end(decoder: loop.Stepper, request: Request, new_tokens: int) -> PyTree:
+def run_to_the_end(decoder: loop.Stepper, request: BatchInputs, new_tokens: int) -> PyTree:
     """The final state, in buffers with room for that many tokens after the widest prefix."""
     capacity = request.inputs.prefix.shape[1] + new_tokens + decoder.spare_slots
     _, state = loop.run(decoder, decoder.start(request, capacity))
@@ -36,7 +36,7 @@ def _stop_on_fault(fault: Array) -> None:
 
 
 @functools.lru_cache(maxsize=2)
-def read_constants(stored: StoredModel, backend: Backend, bits: int | None) -> LoadedModel:
+def read_constants(stored: Checkpoint, backend: Backend, bits: int | None) -> LoadedModel:
     """A draft's weights, to be built into a program that has no argument for them."""
     if (size := bytes_per_device(stored.config, backend)) > _LARGEST_CONSTANTS:
         raise Error(

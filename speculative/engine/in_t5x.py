@@ -11,15 +11,15 @@ from jaxtyping import Array, Float, Int, PyTree
 from speculative.decoding import rows
 from speculative.decoding.beam_loop import BeamDecoder
 from speculative.decoding.protocols import Inputs
-from speculative.decoding.state import Request
-from speculative.drafters.built import Draft
-from speculative.drafters.recipe import Recipe, Workshop
+from speculative.decoding.sampling import Sampling
+from speculative.decoding.state import BatchInputs
+from speculative.drafters.config import DraftConfig
 from speculative.engine.controls import Controls
-from speculative.engine.decoders import Decoders
 from speculative.engine.embedded import read_constants, run_to_the_end
 from speculative.kernels import Backend
-from speculative.models.from_t5x import from_t5x_params
+from speculative.loading.t5x import from_t5x_params
 from speculative.options import Options
+from speculative.policy import Policy
 
 Decodes = tuple[Int[Array, "batch decodes length"], Float[Array, "batch decodes"]]
 
@@ -35,20 +35,19 @@ class T5xDecoding:
         params: PyTree,
         dtype: str,
         eos: int,
-        recipes: Sequence[Recipe],
+        drafts: Sequence[DraftConfig],
         draft_is_default: bool = False,
         replicas: int = 1,
     ) -> None:
         flat = traverse_util.flatten_dict(params, sep="/")
         target = from_t5x_params(flat, Backend(dtype=dtype), eos)
-        workshop = Workshop(target, _read_behind_barrier)
-        drafts = [Draft.build(recipe, workshop) for recipe in recipes]
-        self._decoders, self._replicas = Decoders(target, drafts, draft_is_default), replicas
+        self._policy = Policy(target, drafts, draft_is_default, _read_behind_barrier)
+        self._replicas = replicas
         self._controls = Controls(target.special, target.vocab_size)
 
     def beam_search(self, source: Array, prefix: Array, length: int, options: Options) -> Decodes:
         rules, batch = self._controls.rules(options), self._own_rows(len(source))
-        decoder = self._decoders.beams(options, rules, batch, batch).decoder
+        decoder = self._policy.choose_beams(options, rules, batch).decoder
         assert isinstance(decoder, BeamDecoder)
         decoder = decoder.replace(counts_prefix=True)
         request = _request(source, prefix, length, length, seed=jnp.uint32(0))
@@ -69,7 +68,9 @@ class T5xDecoding:
         logprobs = None if is_certain else "sampled" if rescale else "raw"
         rules = self._controls.rules(options).replace(logprobs=logprobs)
         batch = self._own_rows(len(source) * options.samples)
-        decoder = self._decoders.choose(options, rules, batch, batch).decoder
+        decoder: Any = self._policy.choose(options, rules, batch).decoder
+        if options.temperature:
+            decoder = decoder.with_sampling(Sampling(*options.sampling))
         request = _request(
             source, prefix, length, options.max_new_tokens or length, jnp.uint32(seed)
         )
@@ -89,11 +90,13 @@ def _read_behind_barrier(*arguments: Any) -> Any:
     return jax.lax.optimization_barrier(read_constants(*arguments))
 
 
-def _request(source: Array, prefix: Array, length: int, new_tokens: int, seed: Array) -> Request:
+def _request(
+    source: Array, prefix: Array, length: int, new_tokens: int, seed: Array
+) -> BatchInputs:
     """T5X pads with 0, and fills a batch with empty rows."""
     source_length = jnp.where(source > 0, jnp.arange(1, source.shape[1] + 1), 0).max(-1)
     forced = rows.leading(prefix[:, 1:] > 0)
     prefix = jnp.where(rows.first(forced + 1, prefix.shape[1]), prefix, 0)
     limits = jnp.where(source_length > 0, jnp.minimum(new_tokens, length - forced), 0)
     inputs = Inputs(source, source_length, prefix, forced + 1)
-    return Request(inputs, limits, seed, jnp.arange(len(source)))
+    return BatchInputs(inputs, limits, seed, jnp.arange(len(source)))

@@ -57,7 +57,7 @@ class Programs:
                 return outputs if self._layout is None else kernels.pin(outputs, self._layout)
 
             def build() -> jax.stages.Compiled:
-                placed = arguments if self._layout is None else self._layout.outline(arguments)
+                placed = arguments if self._layout is None else self._layout.abstract(arguments)
                 shapes = jax.tree.map(_without_values, placed)
                 with progress.bar("Compiling"):
                     lowered = jax.jit(program, donate_argnums=donate).lower(*shapes)

@@ -6,11 +6,12 @@ import numpy as np
 
 from speculative.decoding import scoring
 from speculative.decoding.rules import FAULTS, Fault
-from speculative.engine.batching import Prompt, batches, bucket, round_up, to_inputs
 from speculative.engine.programs import Programs
+from speculative.engine.request import Prompt
+from speculative.engine.shapes import bucket, padded_batch_size, round_up, to_inputs
 from speculative.errors import Error
 from speculative.kernels.layout import to_host
-from speculative.models.loaded import LoadedModel
+from speculative.models.model import LoadedModel
 
 _CANDIDATES = 16  # In one pass, by default. Each has logits for up to `scoring.PIECE` tokens.
 _NARROWEST = 32
@@ -27,16 +28,18 @@ def score(
         candidates.setdefault(tuple(prompt.tokens), []).append(number)
     distinct = [Prompt(numbers[0], list(key), False) for key, numbers in candidates.items()]
     found: dict[int, list[float]] = {}
-    for batch in batches(distinct, batch_size or _CANDIDATES, target):
+    most = batch_size or _CANDIDATES
+    input_rows = padded_batch_size(min(most, len(distinct)), target, most)
+    for prompts in _groups(sorted(distinct, key=lambda prompt: -len(prompt.tokens)), most):
         places = [
             (place, number)
-            for place, prompt in enumerate(batch.prompts)
+            for place, prompt in enumerate(prompts)
             for number in candidates[tuple(prompt.tokens)]
         ]
         width = bucket(max(len(pairs[number][1]) for _, number in places), _NARROWEST)
-        inputs = to_inputs(batch, target)
+        inputs = to_inputs(prompts, input_rows, target)
         cache = programs.get(scoring.prefill, target, inputs, width=width)(target, inputs)
-        size = min(batch_size or _CANDIDATES, bucket(len(pairs), growth=4))
+        size = min(most, bucket(len(pairs), growth=4))
         size = round_up(size, target.backend.replicas)
         for group in _groups(places, size):
             input_of, lengths = np.zeros((2, size), np.int32)
@@ -57,5 +60,5 @@ def score(
     return [found[number] for number in range(len(pairs))]
 
 
-def _groups(places: list[tuple[int, int]], size: int) -> Iterator[list[tuple[int, int]]]:
-    return (places[first : first + size] for first in range(0, len(places), size))
+def _groups(items: list, size: int) -> Iterator[list]:
+    return (items[first : first + size] for first in range(0, len(items), size))

@@ -6,16 +6,15 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from speculative import theory
-from speculative.engine.batching import Prompt
+from speculative.engine.request import Prompt
 from speculative.errors import Error, logger
 from speculative.evaluation import provenance
 from speculative.evaluation.metrics import Metric, Scores
 from speculative.evaluation.run_folder import Json
 from speculative.evaluation.schema import Schema, amount, count, optional, positive
 from speculative.evaluation.tasks import Dataset
-from speculative.loading import redraft
+from speculative.generator import Generator
 from speculative.options import Options
-from speculative.pipeline import Pipeline
 from speculative.profiling import intervals
 from speculative.profiling.alpha import estimate_alpha
 from speculative.profiling.measures import measure_costs
@@ -47,30 +46,30 @@ def prompts_of(dataset: Dataset) -> list[Prompt]:
     return [example.prompt._replace(index=index) for index, example in enumerate(dataset.examples)]
 
 
-def with_one_draft(pipeline: Pipeline, dataset: Dataset, options: Options) -> Pipeline:
+def with_one_draft(generator: Generator, dataset: Dataset, options: Options) -> Generator:
     """Of the default's candidates, only the one that suits the first batch."""
-    size = options.batch_size or 1
-    (batch,) = pipeline.engine.batches(prompts_of(dataset)[:size], size)
-    chosen = pipeline.engine.choose(batch, options)
-    if chosen.why_plain:
-        logger.info("Drafting is off: %s.", chosen.why_plain)
-    return redraft(pipeline, chosen.draft)
+    prompts = prompts_of(dataset)[: options.batch_size or 1]
+    return generator.with_draft(generator.scheduler().batch_for(prompts, options).draft)
 
 
 def predict(
-    pipeline: Pipeline, dataset: Dataset, options: Options, done: int
+    generator: Generator, dataset: Dataset, options: Options, done: int
 ) -> Iterator[list[Json]]:
     """The records after the first `done`, in order. Batches are the same wherever a run resumes."""
     prompts, size = prompts_of(dataset), options.batch_size or 1
-    gammas = list(dict.fromkeys([0, options.gamma]))
+    gammas, outputs = list(dict.fromkeys([0, options.gamma])), generator.output_processor()
+
+    def decode(batch: Sequence[Prompt], gamma: int | str) -> list[Result]:
+        found = generator.results(batch, dataclasses.replace(options, gamma=gamma), outputs)
+        return [results[0] for _, results in found]
+
     for first in range(done - done % size, len(prompts), size):
-        (batch,) = pipeline.engine.batches(prompts[first : first + size], size)
+        batch = prompts[first : first + size]
         # Each goes first in turn, so that neither always finds the caches warm.
         order = gammas[::-1] if first // size % 2 else gammas
-        decoded = {g: pipeline.decode(batch, dataclasses.replace(options, gamma=g)) for g in order}
-        rows = zip(batch.prompts, decoded[options.gamma], decoded[0], strict=True)
-        records = [_record(dataset, *row) for row in rows]
-        yield sorted((r for r in records if r["index"] >= done), key=lambda r: r["index"])
+        decoded = {gamma: decode(batch, gamma) for gamma in order}
+        rows = zip(batch, decoded[options.gamma], decoded[0], strict=True)
+        yield [_record(dataset, *row) for row in rows if row[0].index >= done]
 
 
 def _record(dataset: Dataset, prompt: Prompt, result: Result, plain: Result) -> Json:
@@ -90,18 +89,17 @@ def _record(dataset: Dataset, prompt: Prompt, result: Result, plain: Result) -> 
 
 
 def measure(
-    pipeline: Pipeline, dataset: Dataset, options: Options, records: Sequence[Json]
+    generator: Generator, dataset: Dataset, options: Options, records: Sequence[Json]
 ) -> Json:
     """The fields of MEASURED. The paper's formula describes neither plain decoding nor beams."""
     found = dict.fromkeys([*MEASURED, "alpha_interval"])
-    found |= {"versions": provenance.versions(), "hardware": provenance.hardware(pipeline)}
-    if not pipeline.engine.has_draft or options.gamma == 0 or options.num_beams > 1:
+    found |= {"versions": provenance.versions(), "hardware": provenance.hardware(generator)}
+    if generator.drafter is None or options.gamma == 0 or options.num_beams > 1:
         return found
     prompts, size = prompts_of(dataset), options.batch_size or 1
     longest = max(record["plain_length"] for record in records)
-    alpha, tokens = estimate_alpha(pipeline, prompts, options, longest)
-    (batch,) = pipeline.engine.batches(prompts[:size], size)
-    c = measure_costs(pipeline, batch, options, gammas=()).c
+    alpha, tokens = estimate_alpha(generator, prompts, options, longest)
+    c = measure_costs(generator, prompts[:size], options, gammas=()).c
     gamma = theory.optimal_gamma(alpha.value, c) if options.gamma == "auto" else options.gamma
     expected = float(theory.speedup(alpha.value, gamma, c))
     return (

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 from speculative.errors import Error
 from speculative.evaluation import metrics, tasks
 from speculative.evaluation.tasks import TASKS, Dataset, Task
-from speculative.options import Options, require, require_choice, require_whole, suggestion
+from speculative.options import Options
+from speculative.validation import require, require_choice, require_whole, suggestion
 
 if TYPE_CHECKING:
-    from speculative.engine.prompts import Prompter
+    from speculative.input_processor import InputProcessor
 
 _LISTS = ("module_import", "references", "metric")
 
@@ -73,7 +74,7 @@ class Job:
         """The task's own limits."""
         return TASKS.get(self.task or "", Task()).lengths
 
-    def read(self, prompter: "Prompter", options: Options, **changes: Any) -> Dataset:
+    def read(self, input_processor: "InputProcessor", options: Options, **changes: Any) -> Dataset:
         """With those `changes` to the task."""
         from speculative.evaluation import seqio_tasks
 
@@ -81,13 +82,17 @@ class Job:
         seqio_tasks.import_modules(self.module_import)
         if self.task and self.task not in TASKS:
             split = self.split or "validation"
-            found = seqio_tasks.from_registry(self.task, split, self.limit, prompter, options)
+            found = seqio_tasks.from_registry(
+                self.task, split, self.limit, input_processor, options
+            )
         elif self.input:
             named = self.references, self.field, self.reference_field, self.quoting
             files = tasks.Files(self.input, *named)
-            found = tasks.from_files(self._task(changes), files, self.limit, prompter, options)
+            found = tasks.from_files(
+                self._task(changes), files, self.limit, input_processor, options
+            )
         else:
-            found = seqio_tasks.from_tfds(self._task(changes), self.limit, prompter, options)
+            found = seqio_tasks.from_tfds(self._task(changes), self.limit, input_processor, options)
         if not found.examples:
             raise Error(
                 f"There are no examples in {self.input or self.task}; check input and split."

@@ -10,17 +10,17 @@ import jax
 
 import speculative
 from speculative.evaluation.run_folder import Json, Models
+from speculative.generator import Generator
 from speculative.hardware import host
-from speculative.models.opening import open_model
-from speculative.models.stored import StoredModel
-from speculative.pipeline import Pipeline
+from speculative.loading.checkpoint import Checkpoint
+from speculative.loading.names import open_checkpoint
 from speculative.text import Tokenizer
 
 _DRAFTS_WITHOUT_FILES = ("none", "copy", "random", "self")
 _PACKAGES = ("jax", "jaxlib", "flax", "transformers", "sacrebleu", "rouge-score")
 
 
-def of_model(name: str, model: StoredModel, tokenizer: Tokenizer | None) -> Models:
+def of_model(name: str, model: Checkpoint, tokenizer: Tokenizer | None) -> Models:
     vocabulary = tokenizer.fingerprint if tokenizer else None
     return {
         name: {"revision": model.revision, "weights": model.fingerprint(), "tokenizer": vocabulary}
@@ -37,7 +37,7 @@ def of_draft(draft: str, target: str) -> Models:
         return {k: v for level in name.split(",") for k, v in of_draft(level, target).items()}
     if os.path.isfile(path):
         return {name: {"counts": hashlib.sha256(Path(path).read_bytes()).hexdigest()}}
-    model = open_model(name)
+    model = open_checkpoint(name)
     return of_model(name, model, model.tokenizer)
 
 
@@ -52,8 +52,8 @@ def device_name() -> str:
     return f"{jax.device_count()} × {jax.devices()[0].device_kind}"
 
 
-def hardware(pipeline: Pipeline) -> Json:
-    backend = pipeline.engine.target.backend
+def hardware(generator: Generator) -> Json:
+    backend = generator.target.backend
     return {
         "device": device_name(),
         "processes": jax.process_count(),

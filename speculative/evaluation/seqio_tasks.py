@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from speculative.engine.prompts import Prompter
 from speculative.errors import Error, first_line, logger, require_extra
 from speculative.evaluation.tasks import TASKS, Dataset, Example, Task
+from speculative.input_processor import InputProcessor
 from speculative.io.storage import Folder
-from speculative.options import MAX_ENCODER_INPUT, Options, suggestion
+from speculative.options import MAX_ENCODER_INPUT, Options
 from speculative.text import SentencePiece, Tokenizer
+from speculative.validation import suggestion
 
 if TYPE_CHECKING:
     import seqio
@@ -65,8 +66,10 @@ def use_data_folder(folder: str | None) -> None:
         seqio.set_tfds_data_dir_override(str(Folder(folder)))
 
 
-def from_tfds(task: Task, limit: int | None, prompter: Prompter, options: Options) -> Dataset:
-    config, tokenizer = prompter.config, prompter.tokenizer
+def from_tfds(
+    task: Task, limit: int | None, input_processor: InputProcessor, options: Options
+) -> Dataset:
+    config, tokenizer = input_processor.config, input_processor.tokenizer
     if options.chat:
         raise Error("A task's chat messages are read from a file; add --input FILE.")
     if tokenizer is None:
@@ -90,24 +93,24 @@ def from_tfds(task: Task, limit: int | None, prompter: Prompter, options: Option
                 to_text, seqio.preprocessors.tokenize, seqio.preprocessors.append_eos_after_trim
             ],
         )  # fmt: skip
-        rows = _rows(built, {"inputs": _input_length(prompter, options)}, task.split, limit)
-    prompts = [prompter.prompt(i, row["inputs"], options) for i, row in enumerate(rows)]
+        rows = _rows(built, {"inputs": _input_length(input_processor, options)}, task.split, limit)
+    prompts = [input_processor.prompt(i, row["inputs"], options) for i, row in enumerate(rows)]
     references = [(row["reference"].decode(),) for row in rows]
     return Dataset(list(map(Example, prompts, references)))
 
 
-def _input_length(prompter: Prompter, options: Options) -> int:
+def _input_length(input_processor: InputProcessor, options: Options) -> int:
     """What seqio cuts to. Unless a cut was asked for, a long input stays too long to pass."""
-    return prompter.most_tokens(options) + (options.max_input_tokens is None)
+    return input_processor.most_tokens(options) + (options.max_input_tokens is None)
 
 
 def from_registry(
-    name: str, split: str, limit: int | None, prompter: Prompter, options: Options
+    name: str, split: str, limit: int | None, input_processor: InputProcessor, options: Options
 ) -> Dataset:
     """A Mixture's tasks follow one another, with up to `limit` examples each."""
     if options.chat:
         raise Error(f"The task {name} makes its own token ids; leave chat out.")
-    (_, seqio), tokenizer = _import(), prompter.tokenizer
+    (_, seqio), tokenizer = _import(), input_processor.tokenizer
     registered = [*seqio.TaskRegistry.names(), *seqio.MixtureRegistry.names()]
     if name not in registered:
         raise Error(f"There is no task {name}; {suggestion(name, [*TASKS, *registered])}")
@@ -129,11 +132,11 @@ def from_registry(
     def example(row: Row) -> Example:
         text = row.get("targets_pretokenized")
         reference = text.decode() if isinstance(text, bytes) else decode(row["targets"])
-        prompt = prompter.prompt(0, row["inputs"], options, f"An example of {name}")
+        prompt = input_processor.prompt(0, row["inputs"], options, f"An example of {name}")
         return Example(prompt, (reference,))
 
     lengths = dict.fromkeys(whole.output_features, options.max_new_tokens or MAX_ENCODER_INPUT)
-    lengths["inputs"] = _input_length(prompter, options)
+    lengths["inputs"] = _input_length(input_processor, options)
     with _faults(name):
         parts = {task: _rows(task, lengths, split, limit) for task in tasks}
     examples = [example(row) for rows in parts.values() for row in rows]

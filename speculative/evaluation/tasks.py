@@ -11,7 +11,7 @@ from speculative.errors import Error, logger
 from speculative.io.inputs import (
     Column,
     Content,
-    Reading,
+    ReadOptions,
     has_fields,
     is_blank,
     read_rows,
@@ -20,8 +20,8 @@ from speculative.io.inputs import (
 from speculative.options import Options
 
 if TYPE_CHECKING:
-    from speculative.engine.batching import Prompt
-    from speculative.engine.prompts import Prompter
+    from speculative.engine.request import Prompt
+    from speculative.input_processor import InputProcessor
 
 
 _NO_CHAT: dict[str, Any] = {"chat": False, "chat_template_kwargs": None}
@@ -107,11 +107,11 @@ class Files(NamedTuple):
 
 
 def from_files(
-    task: Task, files: Files, limit: int | None, prompter: "Prompter", options: Options
+    task: Task, files: Files, limit: int | None, input_processor: "InputProcessor", options: Options
 ) -> Dataset:
-    tokenizer, examples, blank = prompter.tokenizer, [], []
+    tokenizer, examples, blank = input_processor.tokenizer, [], []
     keeps_spaces = tokenizer is not None and tokenizer.keeps_spaces
-    reading = Reading(keep_spaces=keeps_spaces, chat=options.chat, quoting=files.quoting)
+    reading = ReadOptions(keep_spaces=keeps_spaces, chat=options.chat, quoting=files.quoting)
     rows = read_rows(files.columns(task), reading)
     for line, (given, *references) in itertools.islice(rows, limit):
         where = f"Line {line} of {files.input}"
@@ -121,14 +121,16 @@ def from_files(
         texts = tuple(text for text in references if isinstance(text, str))
         if len(texts) < len(references):
             raise Error(f"{where} has a reference that is not text; check reference_field.")
-        examples.append(Example(_prompt(task, given, prompter, options, where), texts, line))
+        examples.append(Example(_prompt(task, given, input_processor, options, where), texts, line))
 
     if blank:
         message = "Skipping %d rows of %s that have no input, from line %d on."
         logger.warning(message, len(blank), files.input, blank[0])
     among = f"of the {len(examples)} inputs in {files.input}"
     if cut := sum(example.prompt.truncated for example in examples):
-        logger.info("%d %s were cut to %d tokens.", cut, among, prompter.most_tokens(options))
+        logger.info(
+            "%d %s were cut to %d tokens.", cut, among, input_processor.most_tokens(options)
+        )
     unknown = tokenizer and sum(tokenizer.unknown in e.prompt.tokens for e in examples)
     if unknown:
         message = "%d %s have characters that the vocabulary cannot represent."
@@ -137,21 +139,24 @@ def from_files(
 
 
 def _prompt(
-    task: Task, given: Content, prompter: "Prompter", options: Options, where: str
+    task: Task, given: Content, input_processor: "InputProcessor", options: Options, where: str
 ) -> "Prompt":
     if task.words:
         if not isinstance(given, str):
             raise Error(f"{where} is not text, which the task needs; check field.")
         given = " ".join(given.split()[: task.words])
     given = with_prefix(given, task.prefix, where)
-    prompt, most = prompter.read(0, given, options, where), prompter.most_tokens(options)
-    if task.tfds and not (prompter.config.has_encoder or options.chat):
+    prompt, most = (
+        input_processor.read(0, given, options, where),
+        input_processor.most_tokens(options),
+    )
+    if task.tfds and not (input_processor.config.has_encoder or options.chat):
         # As in seqio, the paper's tasks keep a long input's start, even where it is a prompt.
         given = given if len(prompt.tokens) <= most else prompt.tokens[:most]
         prompt = prompt._replace(tokens=prompt.tokens[:most])
-    prompt = prompter.with_output_prefix(prompt, given, options)
+    prompt = input_processor.with_output_prefix(prompt, given, options)
     if options.chat and not task.as_format_1:
-        prompt = prompter.fitted(prompt, given, options, where)
+        prompt = input_processor.fitted(prompt, given, options, where)
     else:  # As text, even if it was ids: seqio too puts EOS after the cut.
-        prompt = prompter.fitted(prompt, "", dataclasses.replace(options, **_NO_CHAT), where)
-    return prompter.with_limit(prompt, options, where)
+        prompt = input_processor.fitted(prompt, "", dataclasses.replace(options, **_NO_CHAT), where)
+    return input_processor.with_limit(prompt, options, where)

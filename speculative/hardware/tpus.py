@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from speculative.errors import Error
 from speculative.hardware.profiles.tpu import CHIPS, Chip
-from speculative.options import suggestion
+from speculative.validation import suggestion
 
 if TYPE_CHECKING:
     import jax

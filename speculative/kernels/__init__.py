@@ -1,6 +1,6 @@
 """The operations that models are made of: XLA everywhere, and native code on a CPU.
 
-The operands choose the back end. `Packed` weights and native caches go to csrc/.
+The operands choose the back end. `PackedMatrix` weights and native caches go to csrc/.
 """
 
 import dataclasses
@@ -21,14 +21,22 @@ from speculative.kernels.matrices import (
     matrix_bits,
     matrix_bytes,
     matrix_shape,
-    rounded,
+    quantize,
 )
-from speculative.kernels.operands import Activation, Cache, Matrix, Norm, Packed, Rounded, Span
+from speculative.kernels.operands import (
+    Activation,
+    Cache,
+    Matrix,
+    Norm,
+    PackedMatrix,
+    QuantizedMatrix,
+    Span,
+)
 
 __all__ = [
-    "Activation", "Backend", "Cache", "Layout", "Matrix", "Norm", "Packed", "Rounded", "Span",
-    "attend", "choose_backend", "default_dtype", "first_columns", "keep", "linear", "matrix_bits",
-    "matrix_bytes", "matrix_shape", "pin", "rotate", "rounded", "write",
+    "Activation", "Backend", "Cache", "Layout", "Matrix", "Norm", "PackedMatrix", "QuantizedMatrix",
+    "Span", "attend", "choose_backend", "default_dtype", "first_columns", "keep", "linear",
+    "matrix_bits", "matrix_bytes", "matrix_shape", "pin", "quantize", "rotate", "write",
 ]  # fmt: skip
 
 _Arrays = TypeVar("_Arrays")
@@ -102,7 +110,7 @@ class Backend:
 
         def store(matrix: np.ndarray) -> Matrix:
             array = jax.device_put(np.array(matrix, jnp.dtype(self.float_dtype), order="C"))
-            return jax.block_until_ready(rounded(array, bits) if bits else array)
+            return jax.block_until_ready(quantize(array, bits) if bits else array)
 
         return store
 
@@ -164,10 +172,10 @@ def linear(
     If `gated`, two give one output: activation(x @ first) * (x @ second).
     """
     biases = biases or [None] * len(weights)
-    if isinstance(weights[0], Packed):
-        packed = cast(Sequence[Packed], weights)
+    if isinstance(weights[0], PackedMatrix):
+        packed = cast(Sequence[PackedMatrix], weights)
         return native.linear(x, packed, count, norm, biases, activation, gated, residual)
-    arrays = cast(Sequence[Array | Rounded], weights)
+    arrays = cast(Sequence[Array | QuantizedMatrix], weights)
     return xla.linear(x, arrays, norm, biases, activation, gated, residual)
 
 

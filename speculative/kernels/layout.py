@@ -36,7 +36,7 @@ class Layout:
 
         return jax.tree.map(lambda leaf: leaf if _is_placed(leaf) else copied(leaf), tree)
 
-    def outline(self, tree: _Arrays) -> _Arrays:
+    def abstract(self, tree: _Arrays) -> _Arrays:
         """What `replicate` would give, as shapes: it works for devices that are not there."""
 
         def shaped(leaf: ArrayLike) -> jax.ShapeDtypeStruct:
@@ -47,7 +47,10 @@ class Layout:
 
 
 def _is_placed(leaf: object) -> bool:
-    return isinstance(getattr(leaf, "sharding", None), NamedSharding)
+    """A tracer is placed by the program that it belongs to."""
+    return isinstance(leaf, jax.core.Tracer) or isinstance(
+        getattr(leaf, "sharding", None), NamedSharding
+    )
 
 
 def to_host(tree: _Arrays) -> _Arrays:

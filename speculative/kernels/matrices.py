@@ -4,43 +4,47 @@ import math
 
 import jax
 
-from speculative.kernels import packing, rounding
-from speculative.kernels.operands import Matrix, Packed, Rounded
+from speculative.kernels import packing, quantization
+from speculative.kernels.operands import Matrix, PackedMatrix, QuantizedMatrix
 
 
 def matrix_shape(matrix: Matrix) -> tuple[int, int]:
     """[in, out]."""
-    if isinstance(matrix, Packed):
+    if isinstance(matrix, PackedMatrix):
         return matrix.depth, matrix.columns
-    depth, columns = (matrix.values if isinstance(matrix, Rounded) else matrix).shape
+    depth, columns = (matrix.values if isinstance(matrix, QuantizedMatrix) else matrix).shape
     return depth, columns
 
 
 def matrix_bits(matrix: Matrix) -> int:
     """Of one weight, without its share of the scales: 32, 16, 8 or 4."""
-    return matrix.bits if isinstance(matrix, Packed | Rounded) else 8 * matrix.dtype.itemsize
+    return (
+        matrix.bits
+        if isinstance(matrix, PackedMatrix | QuantizedMatrix)
+        else 8 * matrix.dtype.itemsize
+    )
 
 
 def matrix_bytes(matrix: Matrix) -> int:
     """What a product reads, scales included."""
-    if isinstance(matrix, Rounded):
+    if isinstance(matrix, QuantizedMatrix):
         return math.prod(matrix.values.shape) * matrix.bits // 8 + matrix_bytes(matrix.scales)
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(matrix))
 
 
-def rounded(matrix: Matrix, bits: int) -> Matrix:
+def quantize(matrix: Matrix, bits: int) -> Matrix:
     """A copy with 8 or 4 bits for each weight, or the matrix itself if it has no more than that."""
     if matrix_bits(matrix) <= bits:
         return matrix
-    if isinstance(matrix, Packed):
-        return packing.rounded(matrix, bits)
-    return rounding.rounded(matrix, bits)
+    if isinstance(matrix, PackedMatrix):
+        return packing.quantize(matrix, bits)
+    return quantization.quantize(matrix, bits)
 
 
 def first_columns(matrix: Matrix, count: int) -> Matrix:
     """matrix[:, :count]."""
     if count >= matrix_shape(matrix)[1]:
         return matrix
-    if isinstance(matrix, Packed):
+    if isinstance(matrix, PackedMatrix):
         return packing.first_columns(matrix, count)
-    return rounding.first_columns(matrix, count)
+    return quantization.first_columns(matrix, count)

@@ -13,7 +13,7 @@ from jaxtyping import Array
 from speculative.errors import Error, first_line
 from speculative.hardware import host
 from speculative.kernels import build
-from speculative.kernels.operands import Activation, Cache, Norm, Packed, Span
+from speculative.kernels.operands import Activation, Cache, Norm, PackedMatrix, Span
 
 _ABSENT = np.zeros(0, np.float32)
 _NO_TREE = (np.zeros(0, bool), np.zeros(0, np.int32))
@@ -57,7 +57,7 @@ def _or_absent(operand: Array | None) -> Array | np.ndarray:
 
 def linear(
     x: Array,
-    weights: Sequence[Packed],
+    weights: Sequence[PackedMatrix],
     count: Array,
     norm: Norm | None,
     biases: Sequence[Array | None],

@@ -52,7 +52,7 @@ class Cache(struct.PyTreeNode):
     group_size: int = struct.field(pytree_node=False, default=1)
 
 
-class Packed(struct.PyTreeNode):
+class PackedMatrix(struct.PyTreeNode):
     """A matrix as the native kernels stream it, in panels of a few columns."""
 
     panels: Array  # [panels, entries in one], with any scales among the weights.
@@ -61,7 +61,7 @@ class Packed(struct.PyTreeNode):
     bits: int = struct.field(pytree_node=False)
 
 
-class Rounded(struct.PyTreeNode):
+class QuantizedMatrix(struct.PyTreeNode):
     """A matrix of integers for XLA. Each group of rows has a scale for each column."""
 
     values: Int[Array, "depth columns"]
@@ -69,4 +69,4 @@ class Rounded(struct.PyTreeNode):
     bits: int = struct.field(pytree_node=False)
 
 
-Matrix: TypeAlias = Array | Packed | Rounded
+Matrix: TypeAlias = Array | PackedMatrix | QuantizedMatrix

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from speculative.kernels import native
-from speculative.kernels.operands import Packed
+from speculative.kernels.operands import PackedMatrix
 
 _SLAB_BYTES = 64 << 20
 _ALIGNMENT = 64  # XLA uses a host buffer in place only when it is aligned like this.
@@ -54,7 +54,7 @@ def is_bfloat16(matrix: np.ndarray) -> bool:
     return not any(np.bitwise_or.reduce(part, axis=None) & 0xFFFF for part in parts)
 
 
-def pack(matrix: np.ndarray, bits: int | None = None) -> Packed:
+def pack(matrix: np.ndarray, bits: int | None = None) -> PackedMatrix:
     """An [in, out] matrix rounded to 16, 8 or 4 bits, else in the fewest that lose nothing."""
     if matrix.dtype != jnp.bfloat16:
         matrix = np.asarray(matrix, np.float32)
@@ -66,10 +66,10 @@ def pack(matrix: np.ndarray, bits: int | None = None) -> Packed:
     native.library().speculative_pack(
         matrix.ctypes.data, 8 * matrix.itemsize, depth, columns, *strides, panels.ctypes.data, bits
     )
-    return Packed(share_with_xla(panels), depth, columns, bits)
+    return PackedMatrix(share_with_xla(panels), depth, columns, bits)
 
 
-def rounded(matrix: Packed, bits: int) -> Packed:
+def quantize(matrix: PackedMatrix, bits: int) -> PackedMatrix:
     source, panels = np.asarray(matrix.panels), _new_panels(matrix.depth, matrix.columns, bits)
     native.library().speculative_repack(
         source.ctypes.data, matrix.bits, matrix.depth, matrix.columns, panels.ctypes.data, bits
@@ -77,7 +77,7 @@ def rounded(matrix: Packed, bits: int) -> Packed:
     return matrix.replace(panels=share_with_xla(panels), bits=bits)
 
 
-def first_columns(matrix: Packed, count: int) -> Packed:
+def first_columns(matrix: PackedMatrix, count: int) -> PackedMatrix:
     """Shares the matrix's memory."""
     panels = np.asarray(matrix.panels)[: native.panel_count(count)[0]]
     return matrix.replace(panels=share_with_xla(panels), columns=count)

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from speculative.kernels import rounding
+from speculative.kernels import quantization
 from speculative.kernels.layout import Layout
-from speculative.kernels.operands import Activation, Cache, Norm, Rounded, Span
+from speculative.kernels.operands import Activation, Cache, Norm, QuantizedMatrix, Span
 
 _T = TypeVar("_T")
 
@@ -67,15 +67,15 @@ def _with_two_rows(function: Callable[[Array], _T], rows: Array, batch_axes: int
     return _on_tpu(doubled, function, rows)
 
 
-def _times_matrix(rows: Array, matrix: Array | Rounded) -> Array:
-    if not isinstance(matrix, Rounded):
+def _times_matrix(rows: Array, matrix: Array | QuantizedMatrix) -> Array:
+    if not isinstance(matrix, QuantizedMatrix):
         return _product(rows, matrix, 0)
     if matrix.scales.shape[0] == 1:
         return _product(rows, matrix.values.astype(matrix.scales.dtype), 0) * matrix.scales
-    return _product(rows, rounding.widened(matrix), 0)
+    return _product(rows, quantization.dequantize(matrix), 0)
 
 
-def _normalise(x: Array, norm: Norm) -> Array:
+def _normalize(x: Array, norm: Norm) -> Array:
     if norm.bias is not None:
         x = x - x.mean(-1, keepdims=True)
     x = x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + norm.epsilon) * norm.scale
@@ -84,7 +84,7 @@ def _normalise(x: Array, norm: Norm) -> Array:
 
 def linear(
     x: Array,
-    weights: Sequence[Array | Rounded],
+    weights: Sequence[Array | QuantizedMatrix],
     norm: Norm | None,
     biases: Sequence[Array | None],
     activation: Activation,
@@ -92,7 +92,7 @@ def linear(
     residual: Array | None,
 ) -> Sequence[Array]:
     if norm is not None:
-        x = _normalise(x, norm)
+        x = _normalize(x, norm)
     # XLA's fast CPU products are the two-dimensional ones.
     rows = x.reshape(-1, x.shape[-1])
     products = _with_two_rows(lambda rows: [_times_matrix(rows, w) for w in weights], rows)

@@ -11,10 +11,9 @@ from jaxtyping import Array
 from speculative import kernels
 from speculative.kernels import Activation, Backend, Cache, Norm, Span
 from speculative.models import layers, parameters
-from speculative.models.family import Activations, Config, Public, State
+from speculative.models.config import Activations, Config, KnownModel, ModelCache, SpecialTokens
+from speculative.models.config_json import ConfigJson
 from speculative.models.parameters import EMBEDDING, OUTPUT, Params, Table, under, vector
-from speculative.models.settings import Settings
-from speculative.models.special import SpecialTokens
 
 _END_OF_TEXT = 50256
 _POSITIONS = "position_embedder/embedding"
@@ -32,7 +31,7 @@ class Gpt2Config(Config):
     calls_per_layer: ClassVar = 6
 
     @classmethod
-    def from_huggingface(cls, settings: Settings) -> Self:
+    def from_huggingface(cls, settings: ConfigJson) -> Self:
         settings.require(
             scale_attn_weights=True,
             scale_attn_by_inverse_layer_idx=False,
@@ -55,7 +54,7 @@ class Gpt2Config(Config):
             tied=settings.get("tie_word_embeddings", bool, True),
         )
 
-    def siblings(self) -> list[Public]:
+    def siblings(self) -> list[KnownModel]:
         return [_DISTILGPT2]
 
     def declare_parameters(self) -> Table:
@@ -82,12 +81,12 @@ class Gpt2Config(Config):
         }
 
     def decode(
-        self, params: Params, backend: Backend, state: State, tokens: Array, span: Span
+        self, params: Params, backend: Backend, state: ModelCache, tokens: Array, span: Span
     ) -> tuple[Activations, list[Cache]]:
         x = layers.look_up(params[EMBEDDING], tokens)
         x = backend.by_rows(x + layers.look_up(params[_POSITIONS], span.positions(tokens.shape[1])))
         caches = []
-        for i, cache in enumerate(state.own):
+        for i, cache in enumerate(state.self_attention):
             x, cache = _layer(self, under(params, f"layers_{i}/"), x, cache, span)
             caches.append(cache)
         return x, caches
@@ -110,7 +109,7 @@ def _layer(
     return layers.add_mlp(params, x, span.count, norm, config.activation), cache
 
 
-_DISTILGPT2 = Public(
+_DISTILGPT2 = KnownModel(
     "distilbert/distilgpt2",
     Gpt2Config(
         vocab_size=50257, embed=768, heads=12, key_value_heads=12, head_size=64, mlp=3072,

@@ -1,13 +1,15 @@
-"""Pieces that the model families share."""
+"""Layers that the families share. A `norm` of None is left out, as a post-norm model needs."""
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from speculative import kernels
-from speculative.kernels import Activation, Norm
+from speculative.kernels import Activation, Backend, Cache, Norm, Span
 from speculative.models.parameters import Params
 
+_QKV = ["query", "key", "value"]
+_QUERIES_AT_ONCE = 1024  # In an encoder on XLA, which holds a score for each query and key.
 _BFLOAT16_SHIFT = 16  # A bfloat16 is the upper half of a float32.
 
 
@@ -26,7 +28,7 @@ def norm(params: Params, name: str, epsilon: float) -> Norm:
     return Norm(params[f"{name}/scale"], epsilon, params.get(f"{name}/bias"))
 
 
-def normalise(x: Array, norm: Norm) -> Array:
+def normalize(x: Array, norm: Norm) -> Array:
     """For a norm that no product follows, and so cannot be fused into one."""
     if norm.bias is not None:
         x = x - _mean(x)
@@ -45,7 +47,7 @@ def _mean(x: Array) -> Array:
 
 
 def project(
-    params: Params, names: list[str], x: Array, count: Array, norm: Norm, head_size: int
+    params: Params, names: list[str], x: Array, count: Array, norm: Norm | None, head_size: int
 ) -> list[Float[Array, "batch n heads size"]]:
     """norm(x) times each of the matrices `names`, split into heads."""
     matrices, biases = _operands(params, names)
@@ -60,7 +62,85 @@ def add_product(params: Params, name: str, x: Array, count: Array, residual: Arr
     return kernels.linear(x, matrices, count, biases=biases, residual=residual)[0]
 
 
-def add_mlp(params: Params, x: Array, count: Array, norm: Norm, activation: Activation) -> Array:
+def add_self_attention(
+    params: Params,
+    x: Array,
+    span: Span,
+    norm: Norm | None,
+    cache: Cache,
+    head_size: int,
+    bias: Array | None = None,
+) -> tuple[Array, Cache]:
+    """x + causal attention(norm(x)), and the cache with these tokens' keys and values."""
+    queries, keys, values = project(params, _QKV, x, span.count, norm, head_size)
+    cache = kernels.write(cache, keys, values, span)
+    attended = kernels.attend(queries, cache, span, bias=bias)
+    return add_product(params, "out", attended, span.count, residual=x), cache
+
+
+def add_encoder_attention(
+    params: Params,
+    x: Array,
+    length: Array,
+    norm: Norm | None,
+    backend: Backend,
+    head_size: int,
+    bias: Array | None = None,
+) -> Array:
+    """x + bidirectional attention(norm(x))."""
+    queries, keys, values = project(params, _QKV, x, length, norm, head_size)
+    attended = _attend_to_all(queries, backend.fill_cache(keys, values, length), length, bias)
+    return add_product(params, "out", attended, length, residual=x)
+
+
+def cross_attention_cache(
+    params: Params,
+    encoded: Array,
+    length: Array,
+    norm: Norm | None,
+    backend: Backend,
+    head_size: int,
+) -> Cache:
+    keys, values = project(params, ["key", "value"], encoded, length, norm, head_size)
+    return backend.fill_cache(keys, values, length)
+
+
+def add_cross_attention(
+    params: Params,
+    x: Array,
+    span: Span,
+    norm: Norm | None,
+    cache: Cache,
+    source_length: Array,
+    head_size: int,
+) -> Array:
+    """x + attention from norm(x) to the encoder's output, whose keys and values `cache` holds."""
+    (queries,) = project(params, ["query"], x, span.count, norm, head_size)
+    attended = kernels.attend(queries, cache, span, length=source_length)
+    return add_product(params, "out", attended, span.count, residual=x)
+
+
+def _attend_to_all(queries: Array, cache: Cache, length: Array, bias: Array | None) -> Array:
+    """On XLA a long source's queries go in pieces, so that memory grows linearly with it."""
+
+    def attend(start: Array, piece: Array) -> Array:
+        span = Span(start[None], jnp.clip(length - start, 0, piece.shape[1]))
+        return kernels.attend(piece, cache, span, length=length, bias=bias)
+
+    batch, width, *head = queries.shape
+    if cache.native or width <= _QUERIES_AT_ONCE or width % _QUERIES_AT_ONCE:
+        return kernels.attend(
+            queries, cache, Span(jnp.zeros(1, jnp.int32), length), length=length, bias=bias
+        )
+    pieces = queries.reshape(batch, -1, _QUERIES_AT_ONCE, *head).swapaxes(0, 1)
+    starts = jnp.arange(0, width, _QUERIES_AT_ONCE)
+    attended = jax.lax.map(lambda piece: attend(*piece), (starts, pieces))
+    return attended.swapaxes(0, 1).reshape(queries.shape)
+
+
+def add_mlp(
+    params: Params, x: Array, count: Array, norm: Norm | None, activation: Activation
+) -> Array:
     """x + MLP(norm(x)). It is gated if it has `wi_0` and `wi_1` in place of `wi`."""
     gated = "wi/kernel" not in params
     matrices, biases = _operands(params, ["wi_0", "wi_1"] if gated else ["wi"])

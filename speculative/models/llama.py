@@ -12,10 +12,9 @@ from jaxtyping import Array
 from speculative import kernels
 from speculative.kernels import Activation, Backend, Cache, Norm, Span
 from speculative.models import layers, parameters
-from speculative.models.family import Activations, Config, Public, State
+from speculative.models.config import Activations, Config, KnownModel, ModelCache, SpecialTokens
+from speculative.models.config_json import ConfigJson
 from speculative.models.parameters import EMBEDDING, OUTPUT, Params, Table, matrix, under, vector
-from speculative.models.settings import Settings
-from speculative.models.special import SpecialTokens
 
 _QKV = ["query", "key", "value"]
 _MLP = ["wi_0", "wi_1", "wo"]
@@ -23,32 +22,34 @@ _QWEN3_HEAD_SIZE = 128
 _QWEN_FULL_LAYERS = 28  # transformers' default for max_window_layers.
 
 
-class Rotary(NamedTuple):
+class RopeConfig(NamedTuple):
     """How fast each pair of a head's entries turns with the position."""
 
     base: float = 10_000.0
-    slowdown: float = 1.0  # Stretches the context.
-    # Llama 3 slows only the pairs that turned fewer than `few_turns` times in the context that it
-    # was first trained on. It leaves those with `many_turns` alone, and blends the ones between.
-    first_context: int | None = None
-    few_turns: float = 1.0
-    many_turns: float = 4.0
+    factor: float = 1.0  # Stretches the context.
+    # Llama 3 scales only the pairs that turned fewer than `low_freq_factor` times in its original
+    # context. It leaves those above `high_freq_factor` alone, and blends the ones between.
+    original_max_position_embeddings: int | None = None
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
 
     def frequencies(self, head_size: int) -> np.ndarray:
         """In float32 throughout, as in transformers: a far position magnifies the last bit."""
         plain = 1 / np.float32(self.base) ** (
             np.arange(0, head_size, 2, dtype=np.float32) / head_size
         )
-        if self.first_context is None:
-            return plain / self.slowdown
-        turns = self.first_context * plain / (2 * np.pi)
-        kept = np.clip((turns - self.few_turns) / (self.many_turns - self.few_turns), 0, 1)
-        return kept * plain + (1 - kept) * plain / self.slowdown
+        if self.original_max_position_embeddings is None:
+            return plain / self.factor
+        turns = self.original_max_position_embeddings * plain / (2 * np.pi)
+        kept = np.clip(
+            (turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor), 0, 1
+        )
+        return kept * plain + (1 - kept) * plain / self.factor
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LlamaConfig(Config):
-    rotary: Rotary = Rotary()
+    rotary: RopeConfig = RopeConfig()
     activation: Activation = "silu"
     biased: tuple[str, ...] = ()  # The matrices that have a bias.
     head_norms: bool = False  # On each head's queries and keys, as in Qwen3.
@@ -60,7 +61,7 @@ class LlamaConfig(Config):
     calls_per_layer: ClassVar = 7
 
     @classmethod
-    def from_huggingface(cls, settings: Settings) -> Self:
+    def from_huggingface(cls, settings: ConfigJson) -> Self:
         model_type = settings.get("model_type", str)
         embed, heads = settings.size("hidden_size"), settings.size("num_attention_heads")
         key_value_heads = settings.size("num_key_value_heads", heads)
@@ -88,7 +89,7 @@ class LlamaConfig(Config):
             special=cls.special if model_type == "llama" else SpecialTokens(stop=(), start=0),
         )
 
-    def siblings(self) -> list[Public]:
+    def siblings(self) -> list[KnownModel]:
         return [_QWEN3] if self.head_norms else [_SMOLLM2, _LLAMA3, _QWEN2]
 
     def declare_parameters(self) -> Table:
@@ -119,14 +120,14 @@ class LlamaConfig(Config):
         }
 
     def decode(
-        self, params: Params, backend: Backend, state: State, tokens: Array, span: Span
+        self, params: Params, backend: Backend, state: ModelCache, tokens: Array, span: Span
     ) -> tuple[Activations, list[Cache]]:
         x = backend.by_rows(layers.look_up(params[EMBEDDING], tokens))
         positions = span.positions(tokens.shape[1]).astype(jnp.float32)
         angles = positions[..., None] * self.rotary.frequencies(self.head_size)
         turn = jnp.cos(angles), jnp.sin(angles)
         caches = []
-        for i, cache in enumerate(state.own):
+        for i, cache in enumerate(state.self_attention):
             x, cache = _layer(self, under(params, f"layers_{i}/"), x, cache, span, turn)
             caches.append(cache)
         return x, caches
@@ -149,8 +150,8 @@ def _layer(
         params, _QKV, x, span.count, norm("pre_self_attention_layer_norm"), config.head_size
     )
     if config.head_norms:
-        queries = layers.normalise(queries, norm("query_norm"))
-        keys = layers.normalise(keys, norm("key_norm"))
+        queries = layers.normalize(queries, norm("query_norm"))
+        keys = layers.normalize(keys, norm("key_norm"))
     queries, keys = (kernels.rotate(x, *turn, cache) for x in (queries, keys))
     cache = kernels.write(cache, keys, values, span)
     attended = kernels.attend(queries, cache, span, scale=config.head_size**-0.5)
@@ -159,7 +160,7 @@ def _layer(
     return x, cache
 
 
-def _biased_matrices(settings: Settings) -> tuple[str, ...]:
+def _biased_matrices(settings: ConfigJson) -> tuple[str, ...]:
     model_type = settings.get("model_type", str)
     if model_type == "qwen2":
         return tuple(_QKV)
@@ -168,28 +169,28 @@ def _biased_matrices(settings: Settings) -> tuple[str, ...]:
     return (*in_attention, *in_mlp)
 
 
-def _read_rotary(settings: Settings) -> Rotary:
+def _read_rotary(settings: ConfigJson) -> RopeConfig:
     """transformers 5 gathers in `rope_parameters` what were `rope_scaling` and `rope_theta`."""
     given = settings.get("rope_scaling", dict, {}) or settings.get("rope_parameters", dict, {})
-    rope = Settings({"rope_type": given.get("type")} | given)
+    rope = ConfigJson({"rope_type": given.get("type")} | given)
     for source in (settings, rope):
         source.require(partial_rotary_factor=1)
-    plain = Rotary(rope.number("rope_theta", settings.number("rope_theta", Rotary().base)))
+    plain = RopeConfig(rope.number("rope_theta", settings.number("rope_theta", RopeConfig().base)))
     kind = rope.choice("rope_type", {k: k for k in ("default", "linear", "llama3")}, "default")
     if kind == "default":
         return plain
-    slowed = plain._replace(slowdown=rope.number("factor"))
+    slowed = plain._replace(factor=rope.number("factor"))
     if kind == "linear":
         return slowed
     context = settings.size("max_position_embeddings")
     return slowed._replace(
-        first_context=rope.size("original_max_position_embeddings", context),
-        few_turns=rope.number("low_freq_factor"),
-        many_turns=rope.number("high_freq_factor"),
+        original_max_position_embeddings=rope.size("original_max_position_embeddings", context),
+        low_freq_factor=rope.number("low_freq_factor"),
+        high_freq_factor=rope.number("high_freq_factor"),
     )
 
 
-def _refuse_sliding_window(settings: Settings) -> None:
+def _refuse_sliding_window(settings: ConfigJson) -> None:
     """Qwen's configs give a window's size even when no layer has one."""
     if settings.get("model_type", str) == "llama":
         settings.require(sliding_window=None)
@@ -198,17 +199,17 @@ def _refuse_sliding_window(settings: Settings) -> None:
         if full_layers < settings.depth("num_hidden_layers"):
             settings.require(use_sliding_window=False)
     for kind in settings.get("layer_types", list, []):
-        Settings({"layer_types": kind}).require(layer_types="full_attention")
+        ConfigJson({"layer_types": kind}).require(layer_types="full_attention")
 
 
-def _public(name: str, *sizes: int) -> Public:
+def _public(name: str, *sizes: int) -> KnownModel:
     """Only its sizes are given, which is enough to estimate its cost."""
     vocab_size, embed, heads, key_value_heads, head_size, mlp, depth, positions = sizes
     config = LlamaConfig(
         vocab_size=vocab_size, embed=embed, heads=heads, key_value_heads=key_value_heads,
         head_size=head_size, mlp=mlp, decoder_layers=depth, max_positions=positions,
     )  # fmt: skip
-    return Public(name, config)
+    return KnownModel(name, config)
 
 
 _SMOLLM2 = _public("HuggingFaceTB/SmolLM2-135M-Instruct", 49152, 576, 9, 3, 64, 1536, 30, 8192)

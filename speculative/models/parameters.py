@@ -90,7 +90,7 @@ def under(params: Params, prefix: str) -> Params:
     return {name[len(prefix) :]: value for name, value in params.items() if name.startswith(prefix)}
 
 
-def rounded_bits(name: str, bits: int, backend: Backend) -> int:
+def quantized_bits(name: str, bits: int, backend: Backend) -> int:
     """For a matrix of a model that is rounded to `bits`, and should stay close to itself.
 
     Integer products round their input too, and the output matrix's has outliers a hundred times

@@ -4,11 +4,10 @@ import dataclasses
 import re
 
 from speculative.checkpoints.hub import Json
-from speculative.models.family import Config
+from speculative.models.config import Config, SpecialTokens
+from speculative.models.config_json import ConfigJson
 from speculative.models.gpt2 import Gpt2Config
 from speculative.models.llama import LlamaConfig
-from speculative.models.settings import Settings
-from speculative.models.special import read_special_tokens
 from speculative.models.t5 import T5Config
 
 FAMILIES: tuple[type[Config], ...] = (T5Config, Gpt2Config, LlamaConfig)
@@ -27,7 +26,7 @@ def with_model_type(stored: Json) -> Json:
 
 def read_config(stored: Json, generation: Json | None = None) -> Config:
     """From config.json and generation_config.json. Raises ValueError if it cannot be followed."""
-    settings = Settings(with_model_type(stored))
+    settings = ConfigJson(with_model_type(stored))
     by_type = {model_type: family for family in FAMILIES for model_type in family.model_types}
     family = settings.choice("model_type", by_type)
     for architecture in map(str, settings.get("architectures", list, [])):
@@ -38,5 +37,28 @@ def read_config(stored: Json, generation: Json | None = None) -> Config:
         settings.require(pruned_heads=None)
     config = family.from_huggingface(settings)
     tokens = stored | (generation or {})
-    special = read_special_tokens(tokens, config.special, config.vocab_size, config.has_encoder)
+    special = _read_special_tokens(tokens, config.special, config.vocab_size, config.has_encoder)
     return dataclasses.replace(config, special=special)
+
+
+def _read_special_tokens(
+    values: Json, usual: SpecialTokens, vocab_size: int, has_encoder: bool
+) -> SpecialTokens:
+    """From transformers' settings, with the family's `usual` tokens for those that are absent."""
+    settings = ConfigJson(values)
+
+    def single(key: str) -> int | None:
+        ids = settings.token_ids(key)
+        if len(ids) > 1 or (ids and ids[0] >= vocab_size):
+            raise ValueError(f"{settings.invalid(key)}, not one id of its vocabulary")
+        return ids[0] if ids else None
+
+    stop = settings.token_ids("eos_token_id") if "eos_token_id" in values else usual.stop
+    if has_encoder:
+        start = single(
+            "decoder_start_token_id" if "decoder_start_token_id" in settings else "bos_token_id"
+        )
+    else:
+        start = next(iter(settings.token_ids("bos_token_id") + stop), None)
+    forced = single("forced_bos_token_id"), single("forced_eos_token_id")
+    return SpecialTokens(stop, usual.start if start is None else start, *forced)

@@ -7,15 +7,14 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from speculative import kernels
 from speculative.checkpoints.tensors import Tensor, are_copies
 from speculative.kernels import Activation, Backend, Cache, Norm, Span
 from speculative.models import layers, parameters
-from speculative.models.family import Activations, Config, Public, State
+from speculative.models.config import Activations, Config, KnownModel, ModelCache, SpecialTokens
+from speculative.models.config_json import ConfigJson
 from speculative.models.parameters import (
     EMBEDDING,
     OUTPUT,
@@ -26,15 +25,12 @@ from speculative.models.parameters import (
     under,
     vector,
 )
-from speculative.models.settings import Settings
-from speculative.models.special import SpecialTokens
 
 Bias: TypeAlias = Float[Array, "heads distances"]
 
-_POSITIONS = "relpos_bias/rel_embedding"
+POSITION_BIAS = "relpos_bias/rel_embedding"
 _EMBEDDING_COPIES = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 _FARTHEST = 2**20  # Position biases are laid out for every distance up to `max_distance`.
-_QUERIES_AT_ONCE = 1024  # In the encoder on XLA, which holds a score for each query and key.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,7 +52,7 @@ class T5Config(Config):
     calls_per_layer: ClassVar = 9
 
     @classmethod
-    def from_huggingface(cls, settings: Settings) -> Self:
+    def from_huggingface(cls, settings: ConfigJson) -> Self:
         model_type = settings.get("model_type", str)
         mlp = settings.get("feed_forward_proj", str, "relu" if model_type == "t5" else "gated-gelu")
         activation = "gelu_new" if mlp == "gated-gelu" else mlp.removeprefix("gated-")
@@ -86,7 +82,7 @@ class T5Config(Config):
             epsilon=settings.number("layer_norm_epsilon", cls.epsilon),
         )
 
-    def revised(self, settings: Settings, tensors: Mapping[str, Tensor]) -> Self:
+    def revised(self, settings: ConfigJson, tensors: Mapping[str, Tensor]) -> Self:
         """Some configs claim a tie although the file has a separate, unscaled output matrix."""
         if not self.scale_output or "scale_decoder_outputs" in settings:
             return self
@@ -94,14 +90,14 @@ class T5Config(Config):
         is_tied = output is embedding or are_copies(output, embedding)
         return dataclasses.replace(self, scale_output=is_tied)
 
-    def siblings(self) -> list[Public]:
+    def siblings(self) -> list[KnownModel]:
         """mT5, umT5 and ByT5 have none: their small models were never taught a task."""
         if self.special.stop[:1] == _CODET5_SMALL.config.special.stop:
             return [_CODET5_SMALL]
         t5x_name = "flan_t5_small" if self.gated else "t5_small"
         hub_name = "google/flan-t5-small" if self.gated else "google-t5/t5-small"
         config, alpha = T5X_CHECKPOINTS[t5x_name].config, _SMALL_ALPHA[t5x_name]
-        return [Public(name, config, alpha) for name in (hub_name, t5x_name)]
+        return [KnownModel(name, config, alpha) for name in (hub_name, t5x_name)]
 
     def declare_parameters(self) -> Table:
         encoder = {
@@ -153,9 +149,9 @@ class T5Config(Config):
         table = vector(stored, transposed=True, heads=self.heads, relpos_buckets=self.buckets)
         stack = {f"{name}_norm/scale": vector("final_layer_norm.weight", embed=self.embed)}
         if self.positions_in_each_layer:
-            layer = layer | {_POSITIONS: table}
+            layer = layer | {POSITION_BIAS: table}
         else:
-            stack |= nested("", "block.0.", {_POSITIONS: table})
+            stack |= nested("", "block.0.", {POSITION_BIAS: table})
         return nested(
             f"{name}/", f"{name}.", stack | parameters.stacked("", "block.", depth, layer)
         )
@@ -171,18 +167,18 @@ class T5Config(Config):
         scale, caches = params["encoder/encoder_norm/scale"], []
         for i in range(self.decoder_layers):
             attention = under(params, f"decoder/layers_{i}/encoder_decoder_attention/")
-            caches.append(_source_cache(self, backend, attention, x, length, scale))
+            caches.append(_cross_attention_cache(self, backend, attention, x, length, scale))
         return x, Norm(scale, self.epsilon), caches
 
     def decode(
-        self, params: Params, backend: Backend, state: State, tokens: Array, span: Span
+        self, params: Params, backend: Backend, state: ModelCache, tokens: Array, span: Span
     ) -> tuple[Activations, list[Cache]]:
         x = backend.by_rows(layers.look_up(params[EMBEDDING], tokens))
         caches = []
         for i, bias in enumerate(self._position_biases(params, "decoder", self.decoder_layers)):
-            layer, source = under(params, f"decoder/layers_{i}/"), state.source[i]
+            layer, source = under(params, f"decoder/layers_{i}/"), state.cross_attention[i]
             x, cache = _decoder_layer(
-                self, layer, x, state.own[i], source, state.source_length, span, bias
+                self, layer, x, state.self_attention[i], source, state.source_length, span, bias
             )
             caches.append(cache)
         return x, caches
@@ -194,8 +190,8 @@ class T5Config(Config):
     def _position_biases(self, params: Params, stack: str, depth: int) -> list[Bias]:
         buckets = distance_buckets(self.buckets, self.max_distance, two_way=stack == "encoder")
         if self.positions_in_each_layer:
-            return [params[f"{stack}/layers_{i}/{_POSITIONS}"][:, buckets] for i in range(depth)]
-        return [params[f"{stack}/{_POSITIONS}"][:, buckets]] * depth
+            return [params[f"{stack}/layers_{i}/{POSITION_BIAS}"][:, buckets] for i in range(depth)]
+        return [params[f"{stack}/{POSITION_BIAS}"][:, buckets]] * depth
 
 
 @functools.cache
@@ -222,24 +218,20 @@ def _encoder_layer(
     config: T5Config, backend: Backend, params: Params, x: Activations, length: Array, bias: Bias
 ) -> Activations:
     norm = functools.partial(layers.norm, params, epsilon=config.epsilon)
-    attention = under(params, "attention/")
-    queries, keys, values = layers.project(
-        attention, ["query", "key", "value"], x, length, norm("pre_attention_layer_norm"),
-        config.head_size,
+    x = layers.add_encoder_attention(
+        under(params, "attention/"), x, length, norm("pre_attention_layer_norm"), backend,
+        config.head_size, bias,
     )  # fmt: skip
-    attended = _attend_to_all(queries, backend.fill_cache(keys, values, length), length, bias)
-    x = layers.add_product(attention, "out", attended, length, residual=x)
     mlp = under(params, "mlp/")
     return layers.add_mlp(mlp, x, length, norm("pre_mlp_layer_norm"), config.activation)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _source_cache(
+def _cross_attention_cache(
     config: T5Config, backend: Backend, params: Params, x: Activations, length: Array, scale: Array
 ) -> Cache:
     norm = Norm(scale, config.epsilon)
-    keys, values = layers.project(params, ["key", "value"], x, length, norm, config.head_size)
-    return backend.fill_cache(keys, values, length)
+    return layers.cross_attention_cache(params, x, length, norm, backend, config.head_size)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -247,137 +239,26 @@ def _decoder_layer(
     config: T5Config,
     params: Params,
     x: Activations,
-    own: Cache,
-    source: Cache,
+    cache: Cache,
+    cross_cache: Cache,
     source_length: Array,
     span: Span,
     bias: Bias,
 ) -> tuple[Activations, Cache]:
     norm = functools.partial(layers.norm, params, epsilon=config.epsilon)
-    project = functools.partial(layers.project, count=span.count, head_size=config.head_size)
-
-    attention = under(params, "self_attention/")
-    queries, keys, values = project(
-        attention, ["query", "key", "value"], x, norm=norm("pre_self_attention_layer_norm")
-    )
-    own = kernels.write(own, keys, values, span)
-    attended = kernels.attend(queries, own, span, bias=bias)
-    x = layers.add_product(attention, "out", attended, span.count, residual=x)
-
-    attention = under(params, "encoder_decoder_attention/")
-    (queries,) = project(attention, ["query"], x, norm=norm("pre_cross_attention_layer_norm"))
-    attended = kernels.attend(queries, source, span, length=source_length)
-    x = layers.add_product(attention, "out", attended, span.count, residual=x)
-
+    x, cache = layers.add_self_attention(
+        under(params, "self_attention/"), x, span, norm("pre_self_attention_layer_norm"), cache,
+        config.head_size, bias,
+    )  # fmt: skip
+    x = layers.add_cross_attention(
+        under(params, "encoder_decoder_attention/"), x, span,
+        norm("pre_cross_attention_layer_norm"), cross_cache, source_length, config.head_size,
+    )  # fmt: skip
     mlp = under(params, "mlp/")
-    return layers.add_mlp(mlp, x, span.count, norm("pre_mlp_layer_norm"), config.activation), own
+    return layers.add_mlp(mlp, x, span.count, norm("pre_mlp_layer_norm"), config.activation), cache
 
 
-def _attend_to_all(queries: Array, cache: Cache, length: Array, bias: Bias) -> Array:
-    """On XLA a long source's queries go in pieces, so that memory grows linearly with it."""
-
-    def attend(start: Array, piece: Array) -> Array:
-        span = Span(start[None], jnp.clip(length - start, 0, piece.shape[1]))
-        return kernels.attend(piece, cache, span, length=length, bias=bias)
-
-    batch, width, *head = queries.shape
-    if cache.native or width <= _QUERIES_AT_ONCE or width % _QUERIES_AT_ONCE:
-        return kernels.attend(
-            queries, cache, Span(jnp.zeros(1, jnp.int32), length), length=length, bias=bias
-        )
-    pieces = queries.reshape(batch, -1, _QUERIES_AT_ONCE, *head).swapaxes(0, 1)
-    starts = jnp.arange(0, width, _QUERIES_AT_ONCE)
-    attended = jax.lax.map(lambda piece: attend(*piece), (starts, pieces))
-    return attended.swapaxes(0, 1).reshape(queries.shape)
-
-
-# T5X's checkpoints, from its `t5` and `scalable_t5` networks.
-
-View: TypeAlias = Any  # An array or a TensorStore. Both have `shape`, `T` and indexing.
-
-_SCANNED = re.compile(r"(encoder|decoder)/\1/(.+)")
-# How T5X's own networks and Flaxformer's name the MLP's activations in gin.
-ACTIVATION_BINDINGS = ("T5Config.mlp_activations", "MlpBlock.activations")
-_T5X_ACTIVATIONS: dict[str, Activation] = {
-    "relu": "relu", "gelu": "gelu", "silu": "silu", "swish": "silu",
-}  # fmt: skip
-
-
-def from_t5x(
-    stored: Mapping[str, View], mlp_activations: object = None
-) -> tuple[T5Config, dict[str, View]]:
-    """The architecture that these arrays imply, and a view of them for each parameter.
-
-    Arrays cannot tell the activation. Without T5X's `mlp_activations`, it is that of the public
-    checkpoint with these shapes, else T5's usual one. A view from `scalable_t5` still has heads and
-    their size as two axes. Raises ValueError for a tree that is not a whole T5.
-    """
-    views = {}
-    for name, array in stored.items():
-        if (match := _SCANNED.fullmatch(name)) and array.ndim > 1:  # Layers are on axis 1.
-            for layer in range(array.shape[1]):
-                views[f"{match[1]}/layers_{layer}/{match[2]}"] = array[:, layer]
-        else:
-            views[name] = array
-    try:
-        config = _infer_config(views)
-        views.setdefault(OUTPUT, views[EMBEDDING].T)
-        # UL2's last norm has no scale.
-        views.setdefault("decoder/decoder_norm/scale", np.ones(config.embed, np.float32))
-        for name, parameter in config.parameters.items():
-            if views[name].shape not in (parameter.shape, _with_heads(parameter, config)):
-                raise ValueError(f"{name} has the shape {views[name].shape}, not {parameter.shape}")
-    except KeyError as error:
-        raise ValueError(f"it lacks the parameter {error.args[0]}") from error
-    if extra := views.keys() - config.parameters.keys():
-        raise ValueError(f"T5 has no parameter {min(extra)}")
-    return dataclasses.replace(config, activation=_t5x_activation(config, mlp_activations)), views
-
-
-def _with_heads(parameter: parameters.Parameter, config: T5Config) -> tuple[int, ...]:
-    heads = config.heads, config.head_size
-    axes = zip(parameter.axes, parameter.shape, strict=True)
-    return tuple(n for axis, size in axes for n in (heads if axis == "joined_kv" else [size]))
-
-
-def _infer_config(views: Mapping[str, View]) -> T5Config:
-    def depth(stack: str) -> int:
-        return len({name.split("/")[1] for name in views if name.startswith(f"{stack}/layers_")})
-
-    vocab_size, embed = views[EMBEDDING].shape
-    in_each_layer = f"encoder/layers_0/{_POSITIONS}" in views
-    heads, buckets = views[f"encoder/{'layers_0/' if in_each_layer else ''}{_POSITIONS}"].shape
-    gated, tied = "encoder/layers_0/mlp/wi/kernel" not in views, OUTPUT not in views
-    return T5Config(
-        vocab_size=vocab_size,
-        embed=embed,
-        heads=heads,
-        key_value_heads=heads,
-        head_size=views["encoder/layers_0/attention/query/kernel"].size // (embed * heads),
-        mlp=views["encoder/layers_0/mlp/wo/kernel"].shape[0],
-        encoder_layers=depth("encoder"),
-        decoder_layers=max(1, depth("decoder")),
-        activation="gelu" if gated else "relu",
-        gated=gated,
-        tied=tied,
-        scale_output=tied,
-        buckets=buckets,
-        positions_in_each_layer=in_each_layer,
-    )
-
-
-def _t5x_activation(config: T5Config, names: object) -> Activation:
-    if names is None:
-        is_ul2 = dataclasses.replace(config, activation=_UL2.activation) == _UL2
-        return _UL2.activation if is_ul2 else config.activation
-    rest = ["linear"] if config.gated else []
-    for name, activation in _T5X_ACTIVATIONS.items():
-        if isinstance(names, list | tuple) and list(names) == [name, *rest]:
-            return activation
-    raise ValueError(f"its mlp_activations is {names!r}, which is not supported")
-
-
-class T5xCheckpoint(NamedTuple):
+class PublishedCheckpoint(NamedTuple):
     location: str
     vocabulary: str | None  # None for bytes.
     config: T5Config
@@ -418,7 +299,7 @@ _BYT5 = {
     "xxl": (4672, 64, 64, 12352, 36, 12),
 }
 _UMT5 = {size: sizes for size, sizes in _T5_1_1.items() if size != "large"}
-_UL2 = _sized(32128, False, 4096, 16, 256, 16384, 32, 32, activation="silu")
+UL2 = _sized(32128, False, 4096, 16, 256, 16384, 32, 32, activation="silu")
 
 # Against the large model of the same series, on translation. Summaries give less.
 _SMALL_ALPHA = {"t5_small": 0.87, "flan_t5_small": 0.6}
@@ -434,7 +315,7 @@ _UMT5_VOCABULARY = "gs://t5-data/vocabs/umt5.256000/sentencepiece.model"
 
 def _published(
     series: str, vocabulary: str | None, vocab_size: int, sizes: Mapping[str, tuple], **changes: Any
-) -> dict[str, T5xCheckpoint]:
+) -> dict[str, PublishedCheckpoint]:
     checkpoints = {}
     for size, row in sizes.items():
         name = f"{series}_{size}"
@@ -442,7 +323,7 @@ def _published(
         folder = f"{series}/{size}" if series == "umt5" else name
         location = f"gs://t5-data/pretrained_models/t5x/{folder}/checkpoint_{step}"
         config = _sized(vocab_size, series == "t5", *row, **changes)
-        checkpoints[name] = T5xCheckpoint(location, vocabulary, config)
+        checkpoints[name] = PublishedCheckpoint(location, vocabulary, config)
     return checkpoints
 
 
@@ -453,10 +334,12 @@ T5X_CHECKPOINTS = {
     **_published("mt5", _MT5_VOCABULARY, 250112, _T5_1_1),
     **_published("umt5", _UMT5_VOCABULARY, 256384, _UMT5, positions_in_each_layer=True),
     **_published("byt5", None, 384, _BYT5),
-    "ul2": T5xCheckpoint("gs://scenic-bucket/ul2/ul220b/checkpoint_2650000", T5_VOCABULARY, _UL2),
-    "flan_ul2": T5xCheckpoint("gs://scenic-bucket/ul2/flan-ul220b-v3", T5_VOCABULARY, _UL2),
+    "ul2": PublishedCheckpoint(
+        "gs://scenic-bucket/ul2/ul220b/checkpoint_2650000", T5_VOCABULARY, UL2
+    ),
+    "flan_ul2": PublishedCheckpoint("gs://scenic-bucket/ul2/flan-ul220b-v3", T5_VOCABULARY, UL2),
 }
-_CODET5_SMALL = Public(
+_CODET5_SMALL = KnownModel(
     "Salesforce/codet5-small",
     _sized(32100, True, *_T5_1_0["small"], special=SpecialTokens(stop=(2,), start=0)),
 )

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Sequence
 
 from speculative import progress
-from speculative.engine.batching import Prompt
+from speculative.engine.request import Prompt
+from speculative.generator import Generator
 from speculative.options import Options
-from speculative.pipeline import Pipeline
 from speculative.profiling import intervals
 from speculative.profiling.measures import ALPHA_TOKENS, AlphaMeter, in_turn
 
@@ -14,7 +14,7 @@ _LENGTH_MARGIN = 2  # A fresh sample may be longer than any that was seen.
 
 
 def estimate_alpha(
-    pipeline: Pipeline, prompts: Sequence[Prompt], options: Options, longest: int
+    generator: Generator, prompts: Sequence[Prompt], options: Options, longest: int
 ) -> tuple[intervals.Estimate, int]:
     """α, and the number of the target's tokens that it is the mean over.
 
@@ -24,9 +24,9 @@ def estimate_alpha(
     most = max(_LENGTH_MARGIN * longest, options.min_new_tokens)
     prompts = [p._replace(default_limit=min(p.limit(options), most)) for p in prompts]
     options = dataclasses.replace(options, max_new_tokens=None)
-    meter, rows, tokens = AlphaMeter([pipeline]), [], 0
+    meter, rows, tokens = AlphaMeter([generator]), [], 0
     with progress.bar("Measuring α", ALPHA_TOKENS) as advance:
-        for batch in in_turn(prompts, pipeline.engine.target):
+        for batch in in_turn(prompts):
             ((sums, positions),) = meter.measure(batch, [options], [options.lenience])
             rows += list(zip(sums[:, 0, 0], positions, strict=True))
             tokens += int(positions.sum())

@@ -1,11 +1,12 @@
 """How long the TPU compiler expects each part of decoding to take."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from speculative.engine.batching import Batch
-from speculative.engine.engine import Engine
+from speculative.engine.request import Prompt
+from speculative.generator import Generator
 from speculative.hardware.profiles.tpu import Chip
-from speculative.models.loaded import PREFIX_PIECE
+from speculative.models.model import PREFILL_CHUNK
 from speculative.options import Options
 from speculative.profiling import cycles
 
@@ -19,27 +20,29 @@ class Parts(NamedTuple):
     loop_entry: float
 
 
-def bandwidth_step(engine: Engine, chip: Chip) -> float:
+def bandwidth_step(generator: Generator, chip: Chip) -> float:
     """The time to read a step's weights."""
-    return engine.target.step_bytes() / (chip.bandwidth / chip.devices)
+    return generator.target.step_bytes() / (chip.bandwidth / chip.devices)
 
 
-def of_programs(engine: Engine, batch: Batch, options: Options, chip: Chip) -> Parts:
+def of_programs(
+    generator: Generator, prompts: Sequence[Prompt], options: Options, chip: Chip
+) -> Parts:
     """The compiler leaves out asynchronous copies, so a pass takes no less than its reading."""
-    decoder = engine.batch_decoder(batch, options)
-    prefill, loop = (cycles.Program(program.as_text() or "") for program in decoder.compile())
-    gamma = decoder.decoder.gamma
-    pieces = 1 if engine.target.has_encoder else -(-batch.width // PREFIX_PIECE)
+    batch = generator.scheduler().batch_for(prompts, options)
+    prefill, loop = (cycles.Program(program.as_text() or "") for program in batch.compile())
+    gamma = batch.decoder.gamma
+    pieces = 1 if generator.target.has_encoder else -(-batch.width // PREFILL_CHUNK)
     block = cycles.of_block(loop, gamma)
     return Parts(
         prefill=sum(cycles.of_prefill(prefill, pieces)) / chip.clock,
         draft_step=block.draft / max(gamma, 1) / chip.clock,
-        target_pass=max(block.target / chip.clock, bandwidth_step(engine, chip)),
+        target_pass=max(block.target / chip.clock, bandwidth_step(generator, chip)),
         loop_entry=cycles.of_loop_entry(loop) / chip.clock,
     )
 
 
-def by_name(drafted: Parts, plain: Parts, engine: Engine, chip: Chip) -> dict[str, float]:
+def by_name(drafted: Parts, plain: Parts, generator: Generator, chip: Chip) -> dict[str, float]:
     """As `plan` reports them."""
-    steps = {"plain_step": plain.target_pass, "bandwidth_step": bandwidth_step(engine, chip)}
+    steps = {"plain_step": plain.target_pass, "bandwidth_step": bandwidth_step(generator, chip)}
     return drafted._asdict() | steps

@@ -1,4 +1,4 @@
-"""The quantities in the paper's formula, measured for a loaded pipeline."""
+"""The quantities in the paper's formula, measured for a loaded generator."""
 
 import dataclasses
 import statistics
@@ -14,15 +14,16 @@ from jaxtyping import PyTree
 from speculative.decoding import loop
 from speculative.decoding.acceptance import OverlapDecoder
 from speculative.decoding.protocols import Drafter, Inputs, Proposal, needs_states
+from speculative.decoding.rules import Rules
 from speculative.decoding.state import State
 from speculative.decoding.verifying import Outcome, verify
-from speculative.engine.batch_decoder import BatchDecoder
-from speculative.engine.batching import Batch, Prompt, batches, to_inputs
-from speculative.engine.decoders import Choice
+from speculative.engine import shapes
+from speculative.engine.request import Prompt
+from speculative.generator import Generator
 from speculative.kernels.layout import to_host
-from speculative.models.loaded import LoadedModel
+from speculative.models.model import LoadedModel
 from speculative.options import Options
-from speculative.pipeline import Pipeline
+from speculative.policy import Choice
 
 ALPHA_TOKENS = 10_000  # As in the paper.
 _ALPHA_BATCH, _LONG = 16, 256
@@ -37,29 +38,31 @@ class Overlaps(NamedTuple):
 
 
 class AlphaMeter:
-    """Measures several pipelines' drafters along one decode of the target that they share."""
+    """Measures several generators' drafters along one decode of the target that they share."""
 
-    def __init__(self, pipelines: Sequence[Pipeline]) -> None:
-        self._engine = pipelines[0].engine
-        drafters = (pipeline.engine.drafter for pipeline in pipelines)
+    def __init__(self, generators: Sequence[Generator]) -> None:
+        self._generator = generators[0]
+        drafters = (generator.drafter for generator in generators)
         self._drafters = tuple(drafter for drafter in drafters if drafter is not None)
 
     def measure(
-        self, batch: Batch, samplings: Sequence[Options], leniences: Sequence[float]
+        self, prompts: Sequence[Prompt], samplings: Sequence[Options], leniences: Sequence[float]
     ) -> Iterator[Overlaps]:
         """For each of several ways to sample."""
-        engine, target = self._engine, self._engine.target
+        target = self._generator.target
         if any(map(needs_states, self._drafters)):
             target = target.keeping_states()
+
+        def choose(options: Options, rules: Rules, *_: object) -> Choice:
+            plain = loop.Decoder(target, None, rules, gamma=0)
+            return Choice(OverlapDecoder(plain, self._drafters, np.float32(leniences)))  # type: ignore[arg-type]
+
         for options in samplings:
-            options = _one_sequence(options, lenience=1.0, verifier=None, logprobs=False)
-            plain = loop.Decoder(target, None, engine.controls.rules(options), gamma=0)
-            meter = OverlapDecoder(plain, self._drafters, np.float32(leniences))  # type: ignore[arg-type]
-            decoder = BatchDecoder(engine.programs, target, Choice(meter), batch, options)
-            decoder.finish()
+            plainly = {"lenience": 1.0, "verifier": None, "logprobs": False}
+            options = _one_sequence(options, batch_size=_alpha_batch_size(prompts), **plainly)
+            requests = self._generator.scheduler(choose).run(prompts, options)
             # A draft is never asked for the last token before the length limit.
-            limits = (prompt.limit(options) for prompt in batch.prompts)
-            found = [row.measures[: n - 1] for row, n in zip(decoder.rows, limits, strict=True)]  # type: ignore[index]
+            found = [r.completions[0].measures[: r.limit - 1] for r in requests]  # type: ignore[index]
             yield Overlaps(np.stack([row.sum(0) for row in found]), np.array([*map(len, found)]))
 
 
@@ -68,11 +71,14 @@ def _one_sequence(options: Options, **changes: Any) -> Options:
     return dataclasses.replace(options, **single | changes)
 
 
-def in_turn(prompts: Sequence[Prompt], target: LoadedModel) -> Iterator[Batch]:
+def in_turn(prompts: Sequence[Prompt]) -> Iterator[Sequence[Prompt]]:
     """Batches in the prompts' own order, so that stopping early does not favour long ones."""
-    size = _ALPHA_BATCH // (2 if max(len(prompt.tokens) for prompt in prompts) > _LONG else 1)
-    for first in range(0, len(prompts), size):
-        yield from batches(prompts[first : first + size], size, target)
+    size = _alpha_batch_size(prompts)
+    return (prompts[first : first + size] for first in range(0, len(prompts), size))
+
+
+def _alpha_batch_size(prompts: Sequence[Prompt]) -> int:
+    return _ALPHA_BATCH // (2 if max(len(prompt.tokens) for prompt in prompts) > _LONG else 1)
 
 
 class StepCosts(NamedTuple):
@@ -82,15 +88,16 @@ class StepCosts(NamedTuple):
 
 
 def measure_costs(
-    pipeline: Pipeline, batch: Batch, options: Options, gammas: Sequence[int]
+    generator: Generator, prompts: Sequence[Prompt], options: Options, gammas: Sequence[int]
 ) -> StepCosts:
     """Times each part of a block alone, taking turns, and keeps the medians."""
     steps = {"gamma": _DRAFT_STEPS, "max_new_tokens": _DRAFT_STEPS + 1, "min_new_tokens": 0}
-    started = pipeline.engine.batch_decoder(batch, _one_sequence(options, **steps))
-    decoder, state = started.decoder, started.start()
+    options = _one_sequence(options, batch_size=options.batch_size or len(prompts), **steps)
+    batch = generator.scheduler().batch_for(prompts, options)
+    decoder, state = batch.decoder, batch.prefill()
 
     def compiled(function: Callable, **static: int) -> Callable:
-        return pipeline.engine.programs.get(function, decoder, state, donate=(1,), **static)
+        return generator.programs.get(function, decoder, state, donate=(1,), **static)
 
     parts: dict[int | str, Callable] = {g: compiled(_score, gamma=g) for g in (0, *gammas)}
     parts["draft"] = compiled(_draft)
@@ -107,16 +114,17 @@ def measure_costs(
     return StepCosts(step, cost["draft"], {gamma: cost[gamma] for gamma in gammas})
 
 
-def measure_encoders(pipeline: Pipeline, batch: Batch) -> list[float]:
+def measure_encoders(generator: Generator, prompts: Sequence[Prompt]) -> list[float]:
     """The seconds that the target, and then the drafter, take to read the prompts."""
-    inputs = to_inputs(batch, pipeline.engine.target)
+    size = shapes.padded_batch_size(len(prompts), generator.target)
+    inputs = shapes.to_inputs(prompts, size, generator.target)
     capacity = inputs.prefix.shape[1] + 1
     found = []
     for read, reader in (
-        (LoadedModel.prefill, pipeline.engine.target),
-        (_init, pipeline.engine.drafter),
+        (LoadedModel.prefill, generator.target),
+        (_init, generator.drafter),
     ):
-        program = pipeline.engine.programs.get(read, reader, inputs, capacity=capacity)
+        program = generator.programs.get(read, reader, inputs, capacity=capacity)
         times = []
         for _ in range(_ENCODER_REPEATS):
             began = time.perf_counter()

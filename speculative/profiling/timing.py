@@ -1,10 +1,11 @@
 """Times several ways to decode one batch, taking turns, so that a busy moment slows all alike."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-from speculative.engine.batching import Batch
-from speculative.engine.engine import Engine
+from speculative.engine.request import Prompt
+from speculative.generator import Generator
 from speculative.options import Options
 from speculative.profiling import intervals
 
@@ -19,26 +20,28 @@ class Timing(NamedTuple):
     longest: int  # The tokens of the batch's longest output.
 
 
-def time_once(engine: Engine, batch: Batch, options: Options) -> Timing:
-    decoder = engine.batch_decoder(batch, options)
-    decoder.finish()
-    lengths, calls = [len(row.tokens) for row in decoder.rows], [row.calls for row in decoder.rows]
-    return Timing(sum(lengths), decoder.seconds, sum(calls), decoder.prefill_seconds, max(lengths))
+def time_once(generator: Generator, prompts: Sequence[Prompt], options: Options) -> Timing:
+    scheduler = generator.scheduler()
+    options = dataclasses.replace(options, batch_size=options.batch_size or len(prompts))
+    outputs = [each for request in scheduler.run(prompts, options) for each in request.completions]
+    lengths, calls = [len(each.tokens) for each in outputs], sum(each.calls for each in outputs)
+    stats = scheduler.stats
+    return Timing(sum(lengths), stats.seconds, calls, stats.prefill_seconds, max(lengths))
 
 
 def time_in_turn(
-    ways: Mapping[Key, tuple[Engine, Options]],
-    batch: Batch,
+    ways: Mapping[Key, tuple[Generator, Options]],
+    prompts: Sequence[Prompt],
     repeats: int = 1,
     advance: Callable[[], None] = lambda: None,
 ) -> dict[Key, Timing]:
     """The median timing of each way."""
     timings: dict[Key, list[Timing]] = {key: [] for key in ways}
     for repeat in range(repeats):
-        backwards = (repeat + batch.prompts[0].index) % 2  # So that none is always first.
+        backwards = (repeat + prompts[0].index) % 2  # So that none is always first.
         for key in reversed(list(ways)) if backwards else ways:
-            engine, options = ways[key]
-            timings[key].append(time_once(engine, batch, options))
+            generator, options = ways[key]
+            timings[key].append(time_once(generator, prompts, options))
             advance()
     middle = (repeats - 1) // 2
     return {key: sorted(found, key=lambda t: t.seconds)[middle] for key, found in timings.items()}

@@ -1,15 +1,17 @@
 """Tries each γ and verifier on real inputs, beside what the paper's formula predicts."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from speculative import progress, theory
-from speculative.engine.batching import Batch
+from speculative import policy, progress, theory
+from speculative.engine.request import Prompt
+from speculative.generator import Generator, Input, load_generators
+from speculative.loading import placement
+from speculative.loading.target import Target
 from speculative.options import Options
-from speculative.pipeline import Input, Pipeline
 from speculative.profiling import intervals, timing
 from speculative.profiling.alpha import estimate_alpha
 from speculative.profiling.intervals import Estimate
@@ -45,20 +47,35 @@ class Tuning(NamedTuple):
         return max(self.trials, key=lambda trial: trial.speedup.value)
 
 
+def load_candidates(target: Target, drafts: Sequence[str], **how: Any) -> Iterator[Generator]:
+    """A generator for each draft. `auto` stands for each of the default's candidates."""
+    named = [draft for draft in drafts if draft != "auto"]
+    generators = load_generators(target, ["none", *named], **how)
+    plain = next(generators)
+    yield from generators
+    if "auto" in drafts:
+        sibling = policy.open_sibling(target)
+        for draft in policy.candidates(plain.policy.timing, sibling, placement.free_bytes()):
+            if draft.name not in named:
+                yield Generator(target, plain.target, [draft])
+
+
 def tune(
-    pipeline: Pipeline, inputs: Sequence[Input], settings: Sequence[Options], repeats: int
+    generator: Generator, inputs: Sequence[Input], settings: Sequence[Options], repeats: int
 ) -> Tuning:
     """`settings` differ only in γ and the verifier."""
-    engine, usual = pipeline.engine, settings[0]
-    prompts = pipeline.prompts(inputs, usual)
-    batches = list(engine.batches(prompts, usual.batch_size))
+    usual = settings[0]
+    prompts = generator.prompts(inputs, usual)
+    size = usual.batch_size or 1
+    ordered = prompts if size == 1 else sorted(prompts, key=lambda prompt: -len(prompt.tokens))
+    batches = [ordered[first : first + size] for first in range(0, len(ordered), size)]
     plain, *drafted = _time(
-        pipeline, batches, [dataclasses.replace(usual, gamma=0), *settings], repeats
+        generator, batches, [dataclasses.replace(usual, gamma=0), *settings], repeats
     )
     longest = max(one.longest for one in plain)
-    alpha, alpha_tokens = estimate_alpha(pipeline, prompts, usual, longest)
+    alpha, alpha_tokens = estimate_alpha(generator, prompts, usual, longest)
     gammas = sorted({options.gamma for options in settings if isinstance(options.gamma, int)})
-    c, v = _costs(pipeline, batches[len(batches) // 2], usual, gammas)
+    c, v = _costs(generator, batches[len(batches) // 2], usual, gammas)
 
     def trial(options: Options, timings: Sequence[Timing]) -> Trial:
         tokens_per_call = sum(one.tokens for one in timings) / sum(one.calls for one in timings)
@@ -70,25 +87,28 @@ def tune(
         return Trial(options, v[gamma], tokens_per_call, predicted, measured)
 
     trials = list(map(trial, settings, drafted))
-    return Tuning(pipeline.draft, usual.temperature, alpha, alpha_tokens, c, trials)
+    return Tuning(generator.draft_name, usual.temperature, alpha, alpha_tokens, c, trials)
 
 
 def _time(
-    pipeline: Pipeline, batches: Sequence[Batch], settings: Sequence[Options], repeats: int
+    generator: Generator,
+    batches: Sequence[Sequence[Prompt]],
+    settings: Sequence[Options],
+    repeats: int,
 ) -> list[list[Timing]]:
     """By setting, then batch."""
-    ways = {place: (pipeline.engine, options) for place, options in enumerate(settings)}
+    ways = {place: (generator, options) for place, options in enumerate(settings)}
     with progress.bar("Timing", len(batches) * len(ways) * repeats) as advance:
         by_batch = [timing.time_in_turn(ways, batch, repeats, advance) for batch in batches]
     return [[timings[place] for timings in by_batch] for place in ways]
 
 
 def _costs(
-    pipeline: Pipeline, batch: Batch, options: Options, gammas: Sequence[int]
+    generator: Generator, prompts: Sequence[Prompt], options: Options, gammas: Sequence[int]
 ) -> tuple[Estimate, dict[int, Estimate]]:
     """c, and v for each γ of `gammas`, which ascend."""
     rounds = [
-        measure_costs(pipeline, batch, options, gammas) for _ in range(intervals.FEWEST_SAMPLES)
+        measure_costs(generator, prompts, options, gammas) for _ in range(intervals.FEWEST_SAMPLES)
     ]
     measured = np.array([[costs.v[gamma] for gamma in gammas] for costs in rounds])
 

@@ -35,7 +35,7 @@ class Ledger:
         """`fingerprints` are of each task's data, so that other data is measured anew."""
         self._folder, self._fingerprints = folder, fingerprints
         self._known = {record["key"]: record["value"] for record in records}
-        self._clock = progress.Estimate(sum(map(_work, set(needs))))
+        self._clock = progress.TimeLeft(sum(map(_work, set(needs))))
         self._last_was_measured = False
 
     def recall(self, need: Need, piece: object, expected: Schema, measure: Callable[[], T]) -> T:

@@ -6,17 +6,17 @@ from collections.abc import Mapping, Sequence
 
 from speculative.drafters.ngram import NgramDrafter
 from speculative.drafters.ngram_table import NgramTable
-from speculative.engine.batching import Prompt
+from speculative.engine.request import Prompt
 from speculative.errors import Error
 from speculative.evaluation import evaluating, provenance, seqio_tasks, tasks
 from speculative.evaluation.run_folder import Json, Models
 from speculative.evaluation.tasks import Dataset, Example
-from speculative.loading import load_pipelines
+from speculative.generator import Generator, load_generators
+from speculative.input_processor import InputProcessor
+from speculative.loading.target import Target
 from speculative.options import Options
-from speculative.pipeline import Pipeline
 from speculative.profiling.measures import AlphaMeter
 from speculative.reproduction.setting import DIALOG, NGRAMS, TASKS, Scale, chat_prompts
-from speculative.target import Target
 
 _MOST_EXAMPLES = 6000  # Read from a task's data, which bounds the time to tokenize it.
 
@@ -37,7 +37,7 @@ class Materials:
         self._open = functools.cache(self._open_target)
         self.data = functools.cache(self._read)
         # One target is in memory at a time, with its drafts and what measures them.
-        self._loaded: dict[tuple[str, ...], list[Pipeline]] = {}
+        self._loaded: dict[tuple[str, ...], list[Generator]] = {}
         self._meters: dict[str, AlphaMeter] = {}
 
     def prompts(self, task: str) -> list[Prompt]:
@@ -54,52 +54,56 @@ class Materials:
                 found |= provenance.of_draft(draft, target)
         return found
 
-    def pipelines(self, task: str) -> dict[str, Pipeline]:
+    def generators(self, task: str) -> dict[str, Generator]:
         """By the paper's names for the drafts."""
         return self.load(task, self.scale.drafts_of(task))
 
-    def load(self, task: str, drafts: Mapping[str, str]) -> dict[str, Pipeline]:
+    def load(self, task: str, drafts: Mapping[str, str]) -> dict[str, Generator]:
         """The task's target with each of the drafts, under the same keys."""
         target, names = self.scale.target_of(task), list(dict.fromkeys(drafts.values()))
         if (key := (target, *names)) not in self._loaded:
             self._loaded, self._meters = {}, {}
-            loaded = load_pipelines(self._open(target), names, **self._placement)
+            loaded = load_generators(self._open(target), names, **self._placement)
             self._loaded[key] = list(loaded)
         return {label: self._loaded[key][names.index(name)] for label, name in drafts.items()}
 
     def meter(self, task: str) -> AlphaMeter:
         """For the drafts of `Scale.measured_drafts`, in their order."""
-        models = list(self.pipelines(task).values())
+        models = list(self.generators(task).values())
         if task not in self._meters:
             counted = [] if task == DIALOG else self._ngrams(task, models[0])
             self._meters[task] = AlphaMeter([*counted, *models])
         return self._meters[task]
 
-    def _ngrams(self, task: str, pipeline: Pipeline) -> list[Pipeline]:
-        config = pipeline.engine.target.config
+    def _ngrams(self, task: str, generator: Generator) -> list[Generator]:
+        config = generator.target.config
         held_out = self.data(task).examples[len(self.prompts(task)) :]
-        texts = [pipeline.prompter.tokens(e.references[0], "A reference") for e in held_out]
+        texts = [generator.input_processor.tokens(e.references[0], "A reference") for e in held_out]
         start = (config.special.start,) if config.has_encoder else ()
         found = []
-        for order, name in enumerate(NGRAMS, 1):
+        for order in range(1, len(NGRAMS) + 1):
             table = NgramTable.count(texts, order, config.vocab_size, "", start)
-            found.append(pipeline.with_drafter(NgramDrafter.from_table(table), name))
+            found.append(generator.with_draft(NgramDrafter.from_table(table)))
         return found
 
     def _open_target(self, target: str) -> Target:
         return Target.open(target, *self._choices.get(target, ()))
 
     def _read(self, task: str) -> Dataset:
-        prompter = self._open(self.scale.target_of(task)).prompter
+        input_processor = InputProcessor.of(self._open(self.scale.target_of(task)))
         if task == DIALOG:
             chat = Options(chat=True)
-            return Dataset([Example(prompter.prompt(0, text, chat)) for text in chat_prompts()])
+            return Dataset(
+                [Example(input_processor.prompt(0, text, chat)) for text in chat_prompts()]
+            )
         spec, path = tasks.TASKS[TASKS[task]], self._files[task]
         options = Options(**spec.lengths)
         if path:
-            data = tasks.from_files(spec, tasks.Files(path), _MOST_EXAMPLES, prompter, options)
+            data = tasks.from_files(
+                spec, tasks.Files(path), _MOST_EXAMPLES, input_processor, options
+            )
         else:
-            data = seqio_tasks.from_tfds(spec, _MOST_EXAMPLES, prompter, options)
+            data = seqio_tasks.from_tfds(spec, _MOST_EXAMPLES, input_processor, options)
         if len(data.examples) < 2:
             raise Error(f"{path or spec.tfds} has fewer than two examples; give a longer file.")
         random.Random(0).shuffle(data.examples)

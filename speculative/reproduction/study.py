@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from speculative.engine.batching import Batch, Prompt
+from speculative.engine.request import Prompt
 from speculative.evaluation import provenance, tasks
 from speculative.evaluation.run_folder import Json
 from speculative.evaluation.schema import Schema, amount, count, positive
+from speculative.generator import Generator
 from speculative.options import Options
-from speculative.pipeline import Pipeline
 from speculative.profiling import intervals, timing
 from speculative.profiling.intervals import Estimate
 from speculative.profiling.measures import in_turn, measure_costs, measure_encoders
@@ -89,7 +89,7 @@ class Study:
         """By prompt, then temperature."""
         meter, samplings = self._materials.meter(task), [_options(task, t) for t in TEMPERATURES]
         rows: list[Sequence[Overlaps]] = []
-        for batch in in_turn(prompts, _first(self._materials.pipelines(task)).engine.target):
+        for batch in in_turn(prompts):
             found = meter.measure(batch, samplings, LENIENCES)
             columns = (zip(sums.tolist(), n.tolist(), strict=True) for sums, n in found)
             rows += zip(*columns, strict=True)
@@ -126,10 +126,10 @@ class Study:
         logged = ("tokens", "seconds", "calls") if counts_calls else ("tokens", "seconds")
 
         def measure(prompt: Prompt) -> dict[str, list[float]]:
-            pipelines = self._materials.load(need.task, drafts)
-            ways = {_PLAIN: (_first(pipelines).engine, _options(need.task, need.temperature))}
-            ways |= {name: (pipelines[name].engine, options) for name, options in settings.items()}
-            timings = timing.time_in_turn(ways, _alone(prompt, _first(pipelines)))
+            generators = self._materials.load(need.task, drafts)
+            ways = {_PLAIN: (_first(generators), _options(need.task, need.temperature))}
+            ways |= {name: (generators[name], options) for name, options in settings.items()}
+            timings = timing.time_in_turn(ways, [prompt])
             return {name: [getattr(found, f) for f in logged] for name, found in timings.items()}
 
         size = self.scale.sentences if need.task == "EnDe" else self.scale.articles
@@ -157,8 +157,8 @@ class Study:
         def measure() -> dict[str, Json]:
             prompts = sorted(self._materials.prompts(task), key=lambda prompt: len(prompt.tokens))
             return {
-                draft: _measure_parts(task, pipeline, _alone(prompts[len(prompts) // 2], pipeline))
-                for draft, pipeline in self._materials.pipelines(task).items()
+                draft: _measure_parts(task, generator, [prompts[len(prompts) // 2]])
+                for draft, generator in self._materials.generators(task).items()
             }
 
         need, expected = Need("costs", task), dict.fromkeys(self.scale.drafts_of(task), _PARTS)
@@ -171,12 +171,15 @@ class Study:
         need = Need("trace", "lm1b", temperature=1)
 
         def measure() -> Json:
-            pipeline = _first(self._materials.pipelines(need.task))
+            generator = _first(self._materials.generators(need.task))
             prompt = self._materials.prompts(need.task)[0]
             options = _options(need.task, need.temperature, setting.FIGURE_1_GAMMA)
             options = dataclasses.replace(options, max_new_tokens=setting.FIGURE_1_TOKENS)
-            (result,) = pipeline.decode(_alone(prompt, pipeline), options)
-            return {"prompt": pipeline.text(prompt.tokens), "lines": list(result.blocks.lines())}
+            ((_, (result,)),) = generator.results([prompt], options)
+            return {
+                "prompt": generator.to_text(prompt.tokens),
+                "lines": list(result.blocks.lines()),
+            }
 
         found = self._ledger.recall(need, 0, TRACE, measure)
         self._ledger.advance(need, 1)
@@ -198,16 +201,16 @@ _PARTS: Schema = {
 }
 
 
-def _measure_parts(task: str, pipeline: Pipeline, batch: Batch) -> Json:
-    costs = measure_costs(pipeline, batch, _options(task, 0), setting.TABLE_2_GAMMAS)
+def _measure_parts(task: str, generator: Generator, prompts: Sequence[Prompt]) -> Json:
+    costs = measure_costs(generator, prompts, _options(task, 0), setting.TABLE_2_GAMMAS)
     found = {
         "step": costs.seconds,
         "c": costs.c,
         "v": {str(gamma): v for gamma, v in costs.v.items()},
-        "encoders": measure_encoders(pipeline, batch),
+        "encoders": measure_encoders(generator, prompts),
     }
     for gamma in setting.FIGURE_5_GAMMAS:
-        run = timing.time_once(pipeline.engine, batch, _options(task, 0, gamma))
+        run = timing.time_once(generator, prompts, _options(task, 0, gamma))
         found[f"gamma {gamma}"] = {"calls": run.calls, "tokens": run.tokens}
     return found
 
@@ -229,9 +232,5 @@ def _options(
     )  # fmt: skip
 
 
-def _first(pipelines: Mapping[str, Pipeline]) -> Pipeline:
-    return next(iter(pipelines.values()))
-
-
-def _alone(prompt: Prompt, pipeline: Pipeline) -> Batch:
-    return next(pipeline.engine.batches([prompt], 1))
+def _first(generators: Mapping[str, Generator]) -> Generator:
+    return next(iter(generators.values()))

@@ -13,9 +13,9 @@ import pytest
 
 import speculative
 from speculative import Error
-from speculative.models import saved_weights
-from speculative.models.opening import open_model
-from speculative.models.stored import StoredModel
+from speculative.loading import quantized_cache
+from speculative.loading.checkpoint import Checkpoint
+from speculative.loading.names import open_checkpoint
 
 FIRST, SECOND = "1" * 40, "2" * 40
 
@@ -97,7 +97,7 @@ def test_a_run_keeps_its_commit(server, cli, tmp_path):
 
 
 def test_an_edited_snapshot_does_not_get_its_old_int8_copy(server, folders, tmp_path, monkeypatch):
-    monkeypatch.setattr(saved_weights, "SMALLEST_BYTES", 0)
+    monkeypatch.setattr(quantized_cache, "SMALLEST_BYTES", 0)
     before = tokens("me/t5", dtype="int8")
     (weights,) = (tmp_path / "hub").rglob("model.safetensors")
     weights.write_bytes(Path(folders.t5_draft, weights.name).read_bytes())
@@ -107,7 +107,7 @@ def test_an_edited_snapshot_does_not_get_its_old_int8_copy(server, folders, tmp_
 def test_a_gated_model_names_the_licence_and_the_login(server, folders, monkeypatch, caplog):
     with pytest.raises(Error, match="licence .* `hf auth login`"):
         speculative.load("me/gated")
-    monkeypatch.setattr(StoredModel, "sibling", "me/gated")
+    monkeypatch.setattr(Checkpoint, "sibling", "me/gated")
     assert speculative.load(folders.t5).drafter and "hf auth login" in caplog.text
 
 
@@ -115,7 +115,7 @@ def test_bin_files_are_refused_before_they_are_downloaded(server, folders, tmp_p
     folder = server.commits[FIRST] = shutil.copytree(folders.t5, tmp_path / "pickled")
     (folder / "model.safetensors").unlink()
     (folder / "pytorch_model.bin").write_bytes(np.zeros(9).tobytes())
-    model, find = open_model("me/t5"), importlib.util.find_spec
+    model, find = open_checkpoint("me/t5"), importlib.util.find_spec
     monkeypatch.setattr(importlib.util, "find_spec", lambda n: None if n == "torch" else find(n))
     with pytest.raises(Error, match="the torch extra"):
         model.fetch()

@@ -9,14 +9,14 @@ from safetensors.numpy import load_file, save_file
 
 import speculative
 from speculative import Error
-from speculative.models.opening import open_model, pinned
+from speculative.loading.names import open_checkpoint, pinned
 from tests import tiny
 
 OUTPUT = "decoder/logits_dense/kernel"
 
 
 def read(folder):
-    config, tensors = open_model(str(folder)).weights
+    config, tensors = open_checkpoint(str(folder)).weights
     return config, {name: np.float32(tensor.read()) for name, tensor in tensors.items()}
 
 

@@ -12,8 +12,8 @@ from flax import serialization
 
 import speculative
 from speculative import Error
-from speculative.models import sizes, t5
-from speculative.models.opening import open_model, pinned
+from speculative.loading.names import open_checkpoint, pinned
+from speculative.models import t5
 from tests import processes, tiny
 
 NAMES = ["v1_1_legacy", "v1_0_legacy_bf16", "v1_1_orbax", "scalable_scanned"]
@@ -25,7 +25,9 @@ def cases(folder):
 
 
 def read(name):
-    return {key: np.float32(t.read()) for key, t in open_model(str(name)).weights.tensors.items()}
+    return {
+        key: np.float32(t.read()) for key, t in open_checkpoint(str(name)).weights.tensors.items()
+    }
 
 
 @pytest.fixture
@@ -41,7 +43,7 @@ def edit_index(step, edit):
 @pytest.mark.parametrize("kernels", ["native", "xla"])
 @pytest.mark.parametrize("name", NAMES)
 def test_logits(t5x_folders, load, name, kernels):
-    network = load(t5x_folders / name, "none", kernels=kernels)._pipeline.engine.target
+    network = load(t5x_folders / name, "none", kernels=kernels).target
     stored = cases(t5x_folders / name)
     columns = ([case[f"{part}_input_tokens"] for case in stored] for part in ("encoder", "decoder"))
     for found, case in zip(tiny.forced_logits(network, *columns), stored, strict=True):
@@ -93,7 +95,7 @@ def test_text_needs_a_vocabulary(t5x_folders, folders, load):
         load(t5x_folders / NAMES[0], "none").generate(["a fox"])
     vocabulary = f"{folders.t5}/spiece.model"
     generator = speculative.load(t5x_folders / NAMES[0], "none", vocabulary=vocabulary)
-    text, ids = generator.generate(["a fox", [*generator._pipeline.tokenizer.encode("a fox"), 1]])
+    text, ids = generator.generate(["a fox", [*generator.tokenizer.encode("a fox"), 1]])
     assert text.tokens == ids.tokens
 
 
@@ -115,9 +117,9 @@ def test_a_short_name_reads_the_public_bucket(copy, folders, bucket, tmp_path):
     shutil.copy(f"{folders.t5}/spiece.model", vocabulary)
     bucket.buckets["t5-data"] = public
     np.testing.assert_equal(read("t5_base"), read(step))
-    assert open_model("t5_base").tokenizer.size == tiny.PIECES + 100
+    assert open_checkpoint("t5_base").tokenizer.size == tiny.PIECES + 100
     with pytest.raises(Error, match="did you mean t5_11B"):
-        open_model("t5_11b")
+        open_checkpoint("t5_11b")
 
 
 @pytest.mark.parametrize(
@@ -126,13 +128,13 @@ def test_a_short_name_reads_the_public_bucket(copy, folders, bucket, tmp_path):
 def test_public_sizes(name, millions):
     config = t5.T5X_CHECKPOINTS[name].config
     tied = config.scale_output * config.embed * config.vocab_size
-    size = sizes.of(config).total - tied
+    size = config.sizes.total - tied
     assert size / 1e6 == pytest.approx(millions, rel=1e-3)
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_shard_is_that_part_of_the_whole(t5x_folders, name):
-    for key, tensor in open_model(str(t5x_folders / name)).weights.tensors.items():
+    for key, tensor in open_checkpoint(str(t5x_folders / name)).weights.tensors.items():
         index = (
             (slice(6, 18), slice(12, 24))
             if key.endswith("kernel")
@@ -245,4 +247,7 @@ def test_a_step_that_is_still_being_written_is_passed_over(t5x_folders, bucket, 
     (run / "checkpoint_2000/state").mkdir(parents=True)
     (run / "checkpoint_2000/state/_METADATA").write_text("{}")
     assert pinned(f"{bucket.url}/run") == f"{bucket.url}/run/checkpoint_1000"
-    assert open_model(f"{bucket.url}/run").config == open_model(str(run / "checkpoint_1000")).config
+    assert (
+        open_checkpoint(f"{bucket.url}/run").config
+        == open_checkpoint(str(run / "checkpoint_1000")).config
+    )

@@ -10,7 +10,7 @@ import pytest
 
 from speculative import progress
 from speculative.cli import main, windows
-from speculative.engine.batch_decoder import BatchDecoder
+from speculative.engine.scheduler import Scheduler
 from tests import processes
 
 
@@ -18,15 +18,14 @@ from tests import processes
 def test_an_interruption_prints_the_finished_batches_in_their_places(
     cli, folders, monkeypatch, as_json
 ):
-    start, calls = BatchDecoder.start, []
+    step, finished = Scheduler.step, []
 
-    def interrupted(decoder, **settings):
-        if calls:
+    def interrupted(scheduler):
+        if finished:
             raise KeyboardInterrupt
-        calls.append(1)
-        return start(decoder, **settings)
+        finished.extend(step(scheduler))
 
-    monkeypatch.setattr(BatchDecoder, "start", interrupted)
+    monkeypatch.setattr(Scheduler, "step", interrupted)
     monkeypatch.setattr(windows, "growing", lambda items, *sizes: [list(items)])
     flags = ["--target", folders.t5, "--draft=none", "--batch_size=2", "--max_new_tokens=4"]
     run = cli("generate", *flags, *["--json"] * as_json, "a", "a lazy dog jumps", "a", "a lazy dog")
@@ -85,7 +84,7 @@ def test_a_huge_or_raw_value_is_cut_and_escaped(cli):
 
 
 def test_a_long_job_shows_its_progress_in_a_log(cli, folders, monkeypatch):
-    monkeypatch.setattr(progress.Estimate, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(progress.TimeLeft, "_QUIET_SECONDS", 0)
     run = cli("generate", "--target", folders.t5, "--draft=none", "--max_new_tokens=4", "a", "a")
     assert " 50% Decoding" in run.err
 

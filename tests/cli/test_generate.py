@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from speculative.cli import display
-from speculative.models.stored import StoredModel
+from speculative.loading.checkpoint import Checkpoint
 from speculative.traces import Block, Trace
 from tests import processes
 
@@ -154,7 +154,7 @@ def test_flags_win_over_bindings_and_bindings_over_files(cli, expected, folders,
 def test_bad_flags_get_one_line_before_weights_load(
     generate, folders, monkeypatch, arguments, message
 ):
-    monkeypatch.delattr(StoredModel, "load")
+    monkeypatch.delattr(Checkpoint, "load")
     run = generate(*(argument.format(**vars(folders)) for argument in arguments), "a fox")
     assert (run.status, run.out, run.err.count("\n")) == (1, "", 1) and message in run.err
 

@@ -1,13 +1,12 @@
-"""Every command that takes a decoding option gives the loop what `Generator.generate` would."""
+"""A command that takes a decoding option makes the request that Python's `generate` would."""
 
+import dataclasses
 import importlib
 
-import jax
-import numpy as np
 import pytest
 
-from speculative.engine.batch_decoder import BatchDecoder
-from speculative.options import Options
+from speculative.engine.scheduler import Scheduler
+from speculative.options import DECLARATIONS
 
 SAMPLED, BEAMS = {"temperature": 0.5}, {"num_beams": 2, "draft_beams": 2}
 THEIRS = BEAMS | {"beam_search": "transformers"}
@@ -29,17 +28,16 @@ TEXTS = ["a lazy fox", "a fine dog"]
 
 
 class Captured(BaseException):
-    """Carries what the first drafted batch would have been run with."""
+    """Carries the first drafted request."""
 
 
-def capture(decoder):
-    if not decoder.decoder.gamma:  # The plain decoding that is compared with.
-        decoder.rows = [row._replace(tokens=[5], calls=1) for row in decoder.rows]
-        return iter(())
-    leaves, structure = jax.tree.flatten((decoder.decoder, decoder._request(decoder._batch)))
-    raise Captured(
-        str(structure), [np.asarray(leaf).tolist() for leaf in leaves if leaf.size < 999]
-    )
+def capture(add):
+    def capturing(scheduler, prompt, options):
+        if options.gamma == 0:  # The plain decoding that is compared with.
+            return add(scheduler, prompt, dataclasses.replace(options, max_new_tokens=4))
+        raise Captured(prompt, dataclasses.replace(options, seed=options.seed or 0))
+
+    return capturing
 
 
 def first_batch(work):
@@ -49,7 +47,7 @@ def first_batch(work):
 
 
 def test_every_option_has_a_case():
-    assert CASES.keys() == {*Options.names()} - {"processors"}  # It is no flag.
+    assert CASES.keys() == {*DECLARATIONS} - {"processors"}  # It is no flag.
 
 
 @pytest.mark.parametrize(
@@ -61,9 +59,9 @@ def test_every_option_has_a_case():
         if flag.name in CASES
     ],
 )
-def test_an_option_reaches_the_loop(cli, folders, load, tmp_path, monkeypatch, command, name):
+def test_an_option_reaches_the_scheduler(cli, folders, load, tmp_path, monkeypatch, command, name):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(BatchDecoder, "run", lambda decoder, **_: capture(decoder))
+    monkeypatch.setattr(Scheduler, "add", capture(Scheduler.add))
     (tmp_path / "in.txt").write_text("\n".join(TEXTS))
     (tmp_path / "other.json").write_text('{"no_repeat_ngram_size": 3}')
     value, beside = CASES[name]

@@ -16,7 +16,7 @@ from speculative.decoding.beams import T5xScorer, TransformersScorer
 from speculative.decoding.protocols import Inputs
 from speculative.decoding.rules import Rules
 from speculative.decoding.sampling import top_k
-from speculative.decoding.state import Request
+from speculative.decoding.state import BatchInputs
 from tests import tiny, toy
 
 LONGEST, ROWS = 12, 3
@@ -27,7 +27,7 @@ def search(scorer, width, draft_width, gamma, target, draft, limits, penalty):
     rules = Rules(stop_tokens=(1,))
     decoder = BeamDecoder(target, draft, rules, scorer(penalty), width, draft_width, gamma)
     prefix, ones = np.int32([[0], [2], [3]]), np.ones(ROWS, np.int32)
-    request = Request(Inputs(prefix, ones, prefix, ones), limits, 0, ones)
+    request = BatchInputs(Inputs(prefix, ones, prefix, ones), limits, 0, ones)
     return loop.run(decoder, decoder.start(request, LONGEST + 1))[1]
 
 

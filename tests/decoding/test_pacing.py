@@ -1,7 +1,7 @@
 import jax.numpy as jnp
 
 from speculative.decoding.loop import Decoder
-from speculative.engine.narrowing import Narrowing
+from speculative.policy import GammaController
 from tests import toy
 
 COSTS = toy.costs(0.25, free_rows=9)
@@ -39,16 +39,18 @@ def test_blocks_narrow_as_the_batch_grows():
 
 def test_where_unused_slots_cost_time_a_poor_draft_gets_fewer_or_none():
     decoder = Decoder(None, None, None, 6, costs=toy.costs(0.1, 6, skips_unused=False))
-    reviewed = (Narrowing(decoder).review(decoder, 1, 16, 16 * n, 16) for n in (5.0, 2.0, 1.05))
-    assert [narrowed.gamma for narrowed in reviewed] == [6, 3, 0]
+    controllers = {tokens: GammaController(decoder) for tokens in (5.0, 2.0, 1.05)}
+    for tokens_per_call, controller in controllers.items():
+        controller.observe(1, 16, 16 * tokens_per_call, 16)
+    good, poor, useless = (controller.gamma for controller in controllers.values())
+    assert 6 == good > poor > useless == 0
 
 
 def test_a_draft_that_was_left_out_is_tried_again_ever_more_rarely():
     decoder = Decoder(None, None, None, 6, costs=toy.costs(0.1, 6, skips_unused=False))
-    narrowing, spells, tokens, calls = Narrowing(decoder), [], 0, 0
+    controller, spells = GammaController(decoder), []
     for tokens_per_call in (1, 1, 1, 1, 5, 5):  # The last inputs suit it.
-        blocks = narrowing.blocks_until_review
-        spells.append((decoder.gamma > 0, blocks))
-        tokens, calls = tokens + blocks * tokens_per_call, calls + blocks
-        decoder = narrowing.review(decoder, 1, blocks, tokens, calls)
+        blocks = controller.blocks_until_review
+        spells.append((controller.gamma > 0, blocks))
+        controller.observe(1, blocks, blocks * tokens_per_call, blocks)
     assert spells == [(True, 16), (False, 64), (True, 16), (False, 128), (True, 16), (True, 16)]

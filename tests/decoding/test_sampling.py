@@ -21,14 +21,14 @@ LOGITS = jnp.array([1.0, 3.0, -2.0, 2.5])
 )
 def test_the_search_agrees_with_sorting(seed, temperature, top_k, top_p):
     logits = np.random.default_rng(seed).normal(-40, 2, 50).astype(np.float32)
-    found = distribution(Sampling(temperature, top_k, top_p), logits)
+    found = distribution(Sampling(temperature, top_k or 0, top_p or 1.0), logits)
     np.testing.assert_allclose(found, toy.standardise(logits, temperature, top_k, top_p), atol=1e-5)
 
 
 @pytest.mark.parametrize(
     "sampling",
-    [Sampling(), Sampling(1e-6), Sampling(1e-45), Sampling(1.0, 1), Sampling(1.0, None, 1e-9),
-     Sampling(1.0, None, 1e-45)],
+    [Sampling(), Sampling(1e-6), Sampling(1e-45), Sampling(1.0, 1), Sampling(1.0, 0, 1e-9),
+     Sampling(1.0, 0, 1e-45)],
 )  # fmt: skip
 def test_extreme_settings_leave_the_best_token(sampling):
     assert distribution(sampling, LOGITS * 1e4).tolist() == [0, 1, 0, 0]

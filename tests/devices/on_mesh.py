@@ -24,9 +24,9 @@ Tensor.read = recording
 for parts in meshes:
     generator = speculative.load(target, draft, model_parallel=int(parts))
     results = generator.generate(tiny.TEXTS * 3, **json.loads(options))
-    engine, settings = generator._pipeline.engine, Options(**json.loads(options))
-    batch = next(engine.batches(generator._pipeline.prompts(tiny.TEXTS * 3, settings), 8))
-    first = engine.batch_decoder(batch, settings).start()
+    settings = Options(**json.loads(options) | {"batch_size": 8})
+    prompts = generator.prompts(tiny.TEXTS * 3, settings)
+    first = generator.scheduler().batch_for(prompts, settings).prefill()
     cache = jax.tree.leaves(first.target)[0]
     facts = {
         "tokens": [result.tokens for result in results],

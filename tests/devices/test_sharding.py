@@ -4,7 +4,7 @@ import pytest
 
 import speculative
 from speculative import Error
-from speculative.engine import placement as hardware
+from speculative.loading import placement as hardware
 from tests import processes, tiny
 
 SAMPLED = {"temperature": 1.0, "max_new_tokens": 16, "gamma": 3, "batch_size": 8}
@@ -91,4 +91,4 @@ def test_float32_weights_count_in_full_unless_bfloat16_holds_them(tmp_path, monk
         speculative.load(folder, "none")
     rounded = lambda t: t.update({n: a.astype("bfloat16").astype("f4") for n, a in t.items()})  # noqa: E731
     tiny.edit_tensors(folder, rounded)
-    assert speculative.load(folder, "none")._pipeline.engine.target.step_bytes() < 0.5 * size
+    assert speculative.load(folder, "none").target.step_bytes() < 0.5 * size

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import speculative
-from speculative.engine.batching import batches
 from speculative.evaluation.run_folder import RunFolder
 from speculative.options import Options
 from speculative.profiling import intervals
@@ -251,9 +250,9 @@ def test_alpha_is_the_mean_overlap_along_the_target_s_text(folders, load):
     generator = load(folders.t5, folders.t5_draft, kernels="native")
     options, source = {"temperature": 1.0, "max_new_tokens": 9, "seed": 0}, [5, 9, 1]
     (result,) = generator.generate([source], **options)
-    (batch,) = batches(generator._pipeline.prompts([source], Options()), 1, generator.target)
+    batch = generator.prompts([source], Options())
     samplings = [Options(max_new_tokens=9), Options(**options)]
-    _, (sums, (count,)) = AlphaMeter([generator._pipeline]).measure(batch, samplings, [1.0, 0.3])
+    _, (sums, (count,)) = AlphaMeter([generator]).measure(batch, samplings, [1.0, 0.3])
     p, q = (
         np.array(
             [

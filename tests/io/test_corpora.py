@@ -15,7 +15,7 @@ import pyarrow.parquet
 import pytest
 
 from speculative import Error
-from speculative.io.inputs import Column, Reading, has_fields, read_records, read_rows
+from speculative.io.inputs import Column, ReadOptions, has_fields, read_records, read_rows
 
 SAMPLES = Path(__file__).parents[1] / "data/inputs"
 QUOTED_SPEECH = ['"It is late.', "We are tired.", 'We go now."', "Bye."]
@@ -24,7 +24,7 @@ CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": 
 
 
 def inputs(path, field=None, **reading):
-    return [record.content for record in read_records(str(path), field, Reading(**reading))]
+    return [record.content for record in read_records(str(path), field, ReadOptions(**reading))]
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from speculative import Error
-from speculative.io.inputs import Column, Reading, read_rows
+from speculative.io.inputs import Column, ReadOptions, read_rows
 
 PARTS = [*'""\',;|\t\n\\ {}[]<&', "text", "word", "Zwei Wörter", "語", "😀", "\u2028", "7", ". "]
 ENCODINGS = ["utf-8", "utf-8", "utf-8-sig", "utf-16", "utf-32"]
@@ -39,7 +39,9 @@ def written(rows, **dialect):
 
 def read_back(path, names, **reading):
     columns = [Column(str(path), name) for name in names]
-    return [list(row.contents) for row in read_rows(columns, Reading(keep_spaces=True, **reading))]
+    return [
+        list(row.contents) for row in read_rows(columns, ReadOptions(keep_spaces=True, **reading))
+    ]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

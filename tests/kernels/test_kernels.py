@@ -130,7 +130,7 @@ def test_a_rounded_weight_is_within_half_a_step_of_its_group(native, bits, group
 def test_rounding_a_packed_matrix_is_like_packing_its_weights(before, after):
     packed = pack(normal(70, 75), before)
     expected = weights_of(pack(weights_of(packed), after))
-    np.testing.assert_allclose(weights_of(kernels.rounded(packed, after)), expected, atol=1e-6)
+    np.testing.assert_allclose(weights_of(kernels.quantize(packed, after)), expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("bits", [8, 4])

@@ -8,7 +8,7 @@ import pytest
 
 import speculative
 from speculative.kernels import Backend, xla
-from speculative.models.opening import open_model
+from speculative.loading.names import open_checkpoint
 
 ONE = np.ones(1, np.int32)
 TOKENS = np.arange(3, 40, dtype=np.int32)[None]
@@ -32,14 +32,14 @@ def inputs_for(model):
 def test_they_give_the_usual_tokens_and_probabilities(folders, monkeypatch, name, nodes):
     def decode(backend):
         def run(model):
-            drafter = speculative.ModelDrafter(model.rounded(8)) if nodes else None
+            drafter = speculative.ModelDrafter(model.quantize(8)) if nodes else None
             options = {"temperature": 1.0, "logprobs": True, "draft_nodes": nodes, "gamma": 2}
             inputs = inputs_for(model)
             return speculative.decode(
                 model, drafter, inputs, max_new_tokens=20, eos=None, **options
             )
 
-        return jax.jit(run)(open_model(getattr(folders, name)).load(backend))
+        return jax.jit(run)(open_checkpoint(getattr(folders, name)).load(backend))
 
     usual = decode(Backend())
     monkeypatch.setattr(xla, "_on_tpu", lambda special, usual, *operands: special(*operands))
@@ -53,7 +53,7 @@ def lowered(function, model, platform):
 
 
 def test_prefill_neither_scatters_nor_gathers_over_pairs_of_positions(folders):
-    model = open_model(folders.wide).abstract(FOR_TPU)
+    model = open_checkpoint(folders.wide).abstract(FOR_TPU)
 
     def moves(platform):
         text = lowered(lambda model: model.prefill(inputs_for(model), 16), model, platform)
@@ -63,7 +63,7 @@ def test_prefill_neither_scatters_nor_gathers_over_pairs_of_positions(folders):
 
 
 def test_a_plain_step_has_no_product_of_one_row(folders):
-    model = open_model(folders.wide).abstract(FOR_TPU)
+    model = open_checkpoint(folders.wide).abstract(FOR_TPU)
 
     def step(model):
         return model.score(model.prefill(inputs_for(model), 16), TOKENS[:, :1], 0 * ONE, ONE)

@@ -9,10 +9,9 @@ import pytest
 
 from speculative import Error
 from speculative.decoding.protocols import Inputs
-from speculative.models import sizes
-from speculative.models.opening import open_model
+from speculative.loading.names import open_checkpoint
+from speculative.models.config import SpecialTokens
 from speculative.models.registry import FAMILIES, read_config
-from speculative.models.special import SpecialTokens
 from speculative.models.t5 import T5X_CHECKPOINTS
 from tests import tiny
 
@@ -98,7 +97,7 @@ def test_what_is_not_implemented_is_refused_by_name(saved, tmp_path, name, chang
     folder = shutil.copytree(saved / name, tmp_path / name)
     tiny.reconfigure(folder / "config.json", **changes)
     with pytest.raises(Error, match=message):
-        open_model(str(folder))
+        open_checkpoint(str(folder))
 
 
 def test_a_window_that_no_layer_uses_is_no_obstacle(saved):
@@ -125,7 +124,7 @@ def test_special_tokens(saved, tmp_path, name, config, generation, special):
     (folder / "generation_config.json").unlink()
     if generation is not None:
         tiny.reconfigure(folder / "generation_config.json", **generation)
-    assert open_model(str(folder)).special == SpecialTokens(*special)
+    assert open_checkpoint(str(folder)).special == SpecialTokens(*special)
 
 
 def test_generation_settings_come_from_config_json_only_in_older_folders(saved, tmp_path):
@@ -133,11 +132,11 @@ def test_generation_settings_come_from_config_json_only_in_older_folders(saved, 
     tiny.reconfigure(folder / "config.json", num_beams=4)
     tiny.reconfigure(folder / "generation_config.json", forced_eos_token_id=99)
     with pytest.raises(Error, match="forced_eos_token_id is 99, not one id of its vocabulary"):
-        open_model(str(folder))
+        open_checkpoint(str(folder))
     (folder / "generation_config.json").write_text('{"top_k": 3}')
-    assert open_model(str(folder)).generation_config == {"top_k": 3}
+    assert open_checkpoint(str(folder)).generation_config == {"top_k": 3}
     (folder / "generation_config.json").unlink()
-    assert open_model(str(folder)).generation_config == {"num_beams": 4}
+    assert open_checkpoint(str(folder)).generation_config == {"num_beams": 4}
 
 
 T5_BASE = {"d_model": 768, "num_heads": 12, "d_kv": 64, "d_ff": 3072, "num_decoder_layers": 12}
@@ -162,11 +161,11 @@ LARGE = {"hidden_size": 3072, "head_dim": 512, "intermediate_size": 8192, "num_h
 def test_a_sibling_is_told_from_the_shapes(saved, tmp_path, name, changes, sibling):
     shutil.copy(saved / name / "config.json", tmp_path)
     tiny.reconfigure(tmp_path / "config.json", **changes)
-    assert open_model(str(tmp_path)).sibling == sibling
+    assert open_checkpoint(str(tmp_path)).sibling == sibling
 
 
 def test_a_t5x_checkpoints_sibling_is_t5xs():
-    siblings = [open_model(name).sibling for name in ("t5_11B", "flan_t5_xxl", "t5_small")]
+    siblings = [open_checkpoint(name).sibling for name in ("t5_11B", "flan_t5_xxl", "t5_small")]
     assert siblings == ["t5_small", "flan_t5_small", None]
 
 
@@ -179,5 +178,5 @@ def test_a_t5x_checkpoints_sibling_is_t5xs():
 )  # fmt: skip
 def test_public_sizes(name, millions):
     config = T5X_CHECKPOINTS[name].config
-    size = sizes.of(config)
+    size = config.sizes
     assert (size.total - config.tied * size.output) / 1e6 == pytest.approx(millions, rel=1e-3)

@@ -8,9 +8,10 @@ import pytest
 from speculative import kernels as operations
 from speculative.decoding.protocols import Inputs, Tree
 from speculative.kernels import Backend
-from speculative.models import loaded, sizes, t5
-from speculative.models.loaded import PREFIX_PIECE, LoadedModel
-from speculative.models.opening import open_model
+from speculative.loading.names import open_checkpoint
+from speculative.models import model as loaded
+from speculative.models import t5
+from speculative.models.model import PREFILL_CHUNK, LoadedModel
 from speculative.models.parameters import OUTPUT
 from tests import tiny
 
@@ -70,8 +71,8 @@ def test_a_trees_tokens_are_rotated_by_their_depth(folders, kernels):
 
 @pytest.mark.parametrize("kernels", XLA_IS_SLOW)
 def test_a_long_prompt_is_read_in_pieces_to_the_same_effect(folders, kernels):
-    model, width = tiny.network(folders.llama, kernels), 2 * PREFIX_PIECE + 9
-    tokens, length = TOKENS[:, :width], np.int32([width, PREFIX_PIECE - 3])
+    model, width = tiny.network(folders.llama, kernels), 2 * PREFILL_CHUNK + 9
+    tokens, length = TOKENS[:, :width], np.int32([width, PREFILL_CHUNK - 3])
     state = prefill(model, Inputs(tokens[:, :1], ZERO, tokens, length), width)
     last = np.take_along_axis(tokens, length[:, None] - 1, 1)
     found = score(model, state, last, length - 1, ZERO + 1)[0][:, 0]
@@ -91,7 +92,7 @@ def test_a_long_source_is_read_in_pieces_to_the_same_effect(folders, monkeypatch
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["t5", "llama"])
 def test_memory_grows_linearly_with_the_input(folders, name):
-    model = open_model(getattr(folders, name)).abstract(Backend())
+    model = open_checkpoint(getattr(folders, name)).abstract(Backend())
 
     def temporary_bytes(width):
         long, short = np.zeros((1, width), np.int32), np.zeros((1, 1), np.int32)
@@ -119,9 +120,9 @@ def test_a_rounded_copy_shares_all_but_a_steps_matrices_and_works_on_the_same_st
     folders, kernels
 ):
     model = tiny.network(folders.flan, kernels)
-    copy = model.rounded(8)
+    copy = model.quantize(8)
     own = [name for name in model.params if copy.params[name] is not model.params[name]]
-    assert sum(model.config.parameters[name].size for name in own) == sizes.of(model.config).step
+    assert sum(model.config.parameters[name].size for name in own) == model.config.sizes.step
     assert not any(re.search("^encoder/|decoder_attention/(key|value)", name) for name in own)
     assert copy.step_bytes() < model.step_bytes() / 2
     assert 0 < np.abs(first_logits(copy, prefilled(model, 4)) - first_logits(model)).mean() < 0.1
@@ -130,21 +131,23 @@ def test_a_rounded_copy_shares_all_but_a_steps_matrices_and_works_on_the_same_st
 @pytest.mark.parametrize("kernels", XLA_IS_SLOW)
 def test_a_shortlist_cuts_the_logits_but_not_what_is_read(folders, kernels, monkeypatch):
     model = tiny.network(folders.flan, kernels)
-    short = model.shortlisted(37)
+    short = model.truncate_vocab(37)
     assert short.vocab_size == 37 < TOKENS[:, :4].max()
     np.testing.assert_allclose(first_logits(short), first_logits(model)[..., :37], atol=1e-5)
-    assert model.shortlisted().vocab_size == model.shortlisted(999).vocab_size == tiny.T5_VOCAB
+    assert (
+        model.truncate_vocab().vocab_size == model.truncate_vocab(999).vocab_size == tiny.T5_VOCAB
+    )
     monkeypatch.setattr(loaded, "_LARGE_VOCABULARY", 100)
     monkeypatch.setattr(loaded, "_SHORTLIST", 64)
-    assert model.shortlisted().vocab_size == 64
+    assert model.truncate_vocab().vocab_size == 64
 
 
 def test_a_draft_shares_the_ids_before_its_targets_added_tokens(folders, tmp_path):
-    draft, target = open_model(folders.t5), tmp_path / "target"
+    draft, target = open_checkpoint(folders.t5), tmp_path / "target"
     tiny.write_t5(target)
-    assert draft.shared_ids(open_model(str(target)).tokenizer) is None
+    assert draft.shared_ids(open_checkpoint(str(target)).tokenizer) is None
     tiny.reconfigure(target / "added_tokens.json", **{"<dose>": tiny.PIECES + 100})
-    assert draft.shared_ids(open_model(str(target)).tokenizer) == tiny.PIECES + 100
+    assert draft.shared_ids(open_checkpoint(str(target)).tokenizer) == tiny.PIECES + 100
 
 
 @pytest.mark.parametrize("kernels", XLA_IS_SLOW)

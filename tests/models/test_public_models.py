@@ -18,7 +18,7 @@ pytestmark = pytest.mark.optimised
 @pytest.mark.parametrize("name", STORED["cases"])
 @pytest.mark.slow_after_first
 def test_logits_match_transformers(hub, name, kernels):
-    network = speculative.load(hub(name), "none", kernels=kernels)._pipeline.engine.target
+    network = speculative.load(hub(name), "none", kernels=kernels).target
     for case in STORED["cases"][name][-2:]:
         (logits,) = tiny.forced_logits(network, [case["ids"]], [case["forced"]])
         found = logits[case["positions"]][:, STORED["columns"]]

@@ -46,7 +46,7 @@ def test_everything_on_tiny_models_and_again_without_them(cli, folders, tmp_path
     flags += ["--target", folders.t5, "--draft", folders.t5_draft, "--lm_target", folders.gpt2]
     flags += ["--lm_draft", folders.gpt2_draft, "--output_dir", out := tmp_path / "out"]
     flags += ["--chat_target", folders.llama, "--chat_draft", folders.llama_draft]
-    monkeypatch.setattr(progress.Estimate, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(progress.TimeLeft, "_QUIET_SECONDS", 0)
     assert (run := cli("reproduce", *flags)).status == 0, run.err
     assert run.err.count("% trace, lm1b") == 1  # The figure and the report share it.
 
@@ -68,7 +68,7 @@ def test_everything_on_tiny_models_and_again_without_them(cli, folders, tmp_path
     assert {row["method"] for row in table(out, "beyond")} == set(METHODS)
     assert (out / "figure5.pdf").read_bytes().startswith(b"%PDF")
     assert r"\begin{tabular}" in (out / "table2.tex").read_text()
-    monkeypatch.delattr(materials, "load_pipelines")
+    monkeypatch.delattr(materials, "load_generators")
     assert cli("reproduce", *flags).status == 0 and (out / "report.html").read_text() == page
     assert "whose target is" in cli("reproduce", *flags, "--target", folders.flan).err
 

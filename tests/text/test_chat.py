@@ -3,7 +3,7 @@ import json
 import pytest
 
 import speculative
-from speculative.engine.prompts import Prompter
+from speculative.input_processor import InputProcessor
 from speculative.models.registry import read_config
 from speculative.options import Options
 from tests.text.opening import tokenizer_of
@@ -31,8 +31,8 @@ def chat(changed):
     def lay_out(given, template=TURNS, **options):
         (folder / "chat_template.jinja").write_text(template)
         tokenizer = tokenizer_of.__wrapped__(folder)
-        prompter = Prompter(read_config(CONFIG), tokenizer)
-        tokens = prompter.prompt(0, given, Options(chat=True, **options)).tokens
+        input_processor = InputProcessor(read_config(CONFIG), tokenizer)
+        tokens = input_processor.prompt(0, given, Options(chat=True, **options)).tokens
         lay_out.length, spelled = len(tokens), tokenizer.token_bytes()
         return "".join(
             f"[{tokenizer.pieces[t][2:-2]}]" if t in tokenizer.added else spelled[t].decode()
@@ -107,9 +107,9 @@ def test_the_command_reads_rows_with_tools_and_json_variables(cli, folders, tmp_
 
 
 def test_a_model_without_a_template_is_refused(saved):
-    prompter = Prompter(read_config(CONFIG), tokenizer_of(saved / "gpt2"))
+    input_processor = InputProcessor(read_config(CONFIG), tokenizer_of(saved / "gpt2"))
     with pytest.raises(speculative.Error, match="no chat template"):
-        prompter.prompt(0, "Hi", Options(chat=True))
+        input_processor.prompt(0, "Hi", Options(chat=True))
 
 
 @pytest.mark.parametrize(

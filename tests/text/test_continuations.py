@@ -5,8 +5,9 @@ import shutil
 import pytest
 
 import speculative
+from speculative.input_processor import InputProcessor
+from speculative.loading.target import Target
 from speculative.options import Options
-from speculative.target import Target
 from tests import tiny
 
 
@@ -38,7 +39,7 @@ def folder(request, saved, tmp_path_factory):
 def test_scores_and_forced_starts_take_the_ids_of_the_joined_text(folder, load, prompt, output):
     target = Target.open(folder)
     joined = target.tokenizer.encode(prompt + output)
-    scored, tokens = target.prompter.scored(prompt, output, Options(), ("In", "Out"))
+    scored, tokens = InputProcessor.of(target).scored(prompt, output, Options(), ("In", "Out"))
     assert tokens and [*scored.tokens, *tokens][-len(joined) :] == joined
     assert len(scored.tokens) + len(tokens) <= len(joined) + 1  # With BOS.
 

@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+import speculative
 from bench.engines import Engine, Rows, timed
-from speculative import Generator, Result
-from speculative.loading import load_pipeline
-from speculative.target import Target
+from speculative import Result
 
 # As every peer is run: the same samples each time, and nothing from the checkpoint.
 _PINNED: dict[str, Any] = {"seed": 0, "generation_config": "none"}
@@ -16,9 +15,8 @@ _FIRST_BLOCK_LIMIT = 256
 class Runner(Engine):
     packages = ("jax", "flax")
 
-    def __init__(self, target: str, **settings: Any) -> None:
-        pipeline = load_pipeline(Target.open(target), **settings)
-        self._generator, self._programs = Generator(pipeline), pipeline.engine.programs
+    def __init__(self, **settings: Any) -> None:
+        self._generator = speculative.load(**settings)
         self._results: list[Result] = []
 
     def generate(self, inputs: Rows, limit: int) -> Rows:
@@ -43,7 +41,7 @@ class Runner(Engine):
         return self._timed(lambda: next(self._generator.stream(inputs[0], **keywords), None))[1]
 
     def compile_seconds(self) -> float:
-        return self._programs.seconds
+        return self._generator.programs.seconds
 
     def _timed(self, work: Callable[[], Any]) -> tuple[Any, float]:
         before = self.compile_seconds()

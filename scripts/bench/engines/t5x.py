@@ -16,8 +16,8 @@ from t5x import decoding, models
 from t5x.examples.t5 import network
 
 from bench.engines import EOS, Engine, Rows, through_eos, timed
-from speculative.engine.batching import bucket
-from speculative.models.opening import open_model
+from speculative.engine.shapes import bucket
+from speculative.loading.names import open_checkpoint
 
 _USUAL_LENGTH = 128  # T5X's cost grows with its buffer, so it gets the full one only if needed.
 
@@ -28,7 +28,7 @@ class Runner(Engine):
     def __init__(self, target: str) -> None:
         jax.config.update("jax_compilation_cache_dir", f"{os.environ['BENCHMARK_CACHE']}/t5x")
         c: Any
-        c, tensors = open_model(target).weights
+        c, tensors = open_checkpoint(target).weights
         if c.scale_output:
             del tensors["decoder/logits_dense/kernel"]
         params = {name: jax.device_put(t.read().astype("float32")) for name, t in tensors.items()}

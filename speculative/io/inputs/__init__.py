@@ -12,7 +12,7 @@ from speculative.io.inputs.files import display_name, has_fields, is_pipe, read_
 from speculative.io.inputs.records import (
     QUOTINGS,
     Content,
-    Reading,
+    ReadOptions,
     Record,
     Row,
     is_blank,
@@ -20,11 +20,11 @@ from speculative.io.inputs.records import (
 )
 
 __all__ = [
-    "QUOTINGS", "Column", "Content", "Reading", "Record", "Row", "has_fields", "is_blank",
+    "QUOTINGS", "Column", "Content", "ReadOptions", "Record", "Row", "has_fields", "is_blank",
     "is_pipe", "read_records", "read_rows", "with_prefix",
 ]  # fmt: skip
 
-_USUAL = Reading()
+_USUAL = ReadOptions()
 
 
 class Column(NamedTuple):
@@ -33,14 +33,14 @@ class Column(NamedTuple):
 
 
 def read_records(
-    path: str, field: str | None = None, reading: Reading = _USUAL
+    path: str, field: str | None = None, reading: ReadOptions = _USUAL
 ) -> Iterator[Record]:
     """The inputs in one file."""
     for line, (content,) in read_rows([Column(path, field)], reading):
         yield Record(line, content)
 
 
-def read_rows(columns: Sequence[Column], reading: Reading = _USUAL) -> Iterator[Row]:
+def read_rows(columns: Sequence[Column], reading: ReadOptions = _USUAL) -> Iterator[Row]:
     """Several columns side by side: fields of one file, or files whose rows correspond."""
     if reading.quoting not in (None, *QUOTINGS):
         raise Error(f"quoting is {reading.quoting!r}; set it to one of {', '.join(QUOTINGS)}.")
@@ -80,7 +80,9 @@ def _in_step(files: Sequence[Iterator[Row]], paths: Sequence[str]) -> Iterator[l
                 )
 
 
-def _without_blanks(rows: Iterable[Row], name: str, reading: Reading, warns: bool) -> Iterator[Row]:
+def _without_blanks(
+    rows: Iterable[Row], name: str, reading: ReadOptions, warns: bool
+) -> Iterator[Row]:
     first_blank = None
     for row in rows:
         if not row.contents:

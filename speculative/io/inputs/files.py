@@ -16,7 +16,7 @@ from typing import IO, cast
 
 from speculative.errors import Error, first_line
 from speculative.io.inputs import sgml, tables, text
-from speculative.io.inputs.records import Fields, Reading, Row
+from speculative.io.inputs.records import Fields, ReadOptions, Row
 from speculative.io.inputs.text import Line, TextFile
 
 STANDARD_INPUT = "-"
@@ -51,7 +51,7 @@ def has_fields(path: str) -> bool:
     return _FORMATS.get(_suffix(path)) in ("json", "table", "parquet")
 
 
-def read_file(path: str, fields: Fields, reading: Reading) -> Iterator[Row]:
+def read_file(path: str, fields: Fields, reading: ReadOptions) -> Iterator[Row]:
     """Every row, the blank ones too."""
     name = display_name(path)
     try:
@@ -93,7 +93,7 @@ def _open(path: str) -> Iterator[io.BufferedReader]:
         yield buffered  # type: ignore[misc]
 
 
-def _read_text(file: TextFile, path: str, fields: Fields, reading: Reading) -> Iterator[Row]:
+def _read_text(file: TextFile, path: str, fields: Fields, reading: ReadOptions) -> Iterator[Row]:
     pieces = file.pieces()
     first = next((piece for piece in pieces if piece.text.strip()), None)
     blank_lines = (Line(n, "\n") for n in range(1, first.number if first else file.line_count + 1))
@@ -127,7 +127,7 @@ def _format(suffix: str, opening: str, has_field: bool) -> str:
 
 
 def _read_table(
-    lines: Iterator[Line], file: TextFile, path: str, fields: Fields, reading: Reading
+    lines: Iterator[Line], file: TextFile, path: str, fields: Fields, reading: ReadOptions
 ) -> Iterator[Row]:
     head: list[Line] = []
     names = [field.strip().casefold() for field in fields if field]

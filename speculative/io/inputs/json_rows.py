@@ -10,7 +10,7 @@ import ijson
 
 from speculative.errors import Error
 from speculative.io.inputs import text, values
-from speculative.io.inputs.records import MAX_LENGTH, Fields, Reading, Row, too_long
+from speculative.io.inputs.records import MAX_LENGTH, Fields, ReadOptions, Row, too_long
 from speculative.io.inputs.text import Line
 
 # ijson's C back end turns half a surrogate pair into "?". This one reads strings as `json` does.
@@ -24,7 +24,7 @@ _Event = tuple[int, str, object]  # A line's number, and ijson's kind and value.
 
 
 def read(
-    pieces: Iterable[Line], first: Line, name: str, fields: Fields, reading: Reading
+    pieces: Iterable[Line], first: Line, name: str, fields: Fields, reading: ReadOptions
 ) -> Iterator[Row]:
     """`first` is the first piece that is not blank."""
     rows = _Rows(name, fields, reading)
@@ -43,7 +43,7 @@ def _is_whole_value(line: Line) -> bool:
 class _Rows:
     """Each value at the top of the file is a row, or else a list of rows."""
 
-    def __init__(self, name: str, fields: Fields, reading: Reading) -> None:
+    def __init__(self, name: str, fields: Fields, reading: ReadOptions) -> None:
         self._name, self._fields, self._reading = name, fields, reading
         self._lists_of_texts = 0
         self._value_line: int | None = None  # Where the value that is being read began.

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from speculative.errors import Error, first_line, require_extra
 from speculative.io.inputs import values
-from speculative.io.inputs.records import MAX_LENGTH, Fields, Reading, Row, too_long
+from speculative.io.inputs.records import MAX_LENGTH, Fields, ReadOptions, Row, too_long
 from speculative.io.inputs.text import BUFFER_BYTES
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ _ROWS_AT_ONCE = 64
 _MAX_VALUE_BYTES = 4 * MAX_LENGTH  # In UTF-8.
 
 
-def read(file: io.BufferedReader, name: str, fields: Fields, reading: Reading) -> Iterator[Row]:
+def read(file: io.BufferedReader, name: str, fields: Fields, reading: ReadOptions) -> Iterator[Row]:
     require_extra("parquet", f"Reading {name}", "pyarrow")
     import pyarrow.parquet
 

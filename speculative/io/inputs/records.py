@@ -25,7 +25,7 @@ class Row(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Reading:
+class ReadOptions:
     """How to read a file."""
 
     keep_blank_lines: bool = False  # A blank row gives "" and is not skipped.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from speculative.errors import Error
-from speculative.io.inputs.records import Fields, Reading, field_error, matching_names
+from speculative.io.inputs.records import Fields, ReadOptions, field_error, matching_names
 from speculative.io.inputs.text import Line
 
 DELIMITERS = ",;\t|"
@@ -41,7 +41,9 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return [cell.strip() for cell in next(rows, [])]
 
 
-def find(rows: list[Split], name: str, fields: Fields, reading: Reading) -> tuple[Split, list[int]]:
+def find(
+    rows: list[Split], name: str, fields: Fields, reading: ReadOptions
+) -> tuple[Split, list[int]]:
     """The header, and the column of each field."""
     field = next(filter(None, fields), None)
     if field is None:
@@ -83,7 +85,7 @@ def _likely_header(rows: list[Split]) -> Split:
     return rows[0]._replace(delimiter=NO_DELIMITER)
 
 
-def _only_column(rows: list[Split], name: str, reading: Reading) -> Split:
+def _only_column(rows: list[Split], name: str, reading: ReadOptions) -> Split:
     """With no field named, a table must have one column, which may have a header or not."""
     likely = _likely_header(rows)
     if likely.delimiter != NO_DELIMITER:

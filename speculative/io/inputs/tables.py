@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from speculative.errors import Error
 from speculative.io.inputs import table_header, table_quotes
-from speculative.io.inputs.records import MAX_LENGTH, Fields, Reading, Row
+from speculative.io.inputs.records import MAX_LENGTH, Fields, ReadOptions, Row
 from speculative.io.inputs.table_quotes import ALWAYS_QUOTED, Cells, Dialect
 from speculative.io.inputs.text import Line
 
@@ -20,7 +20,7 @@ def read(
     name: str,
     suffix: str,
     fields: Fields,
-    reading: Reading,
+    reading: ReadOptions,
 ) -> Iterator[Row]:
     """`reread` gives the lines once more, as far as that is possible: a pipe's head only."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LENGTH))
@@ -71,7 +71,7 @@ def _cells(
     name: str,
     quoting: str | None,
     find_evidence: Callable[[], set[str]],
-    reading: Reading,
+    reading: ReadOptions,
 ) -> Iterator[Cells]:
     """Rows that can be read in both ways follow the rest of the file, or else get a warning."""
     evidence: set[str] | None = None

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import charset_normalizer
 
 from speculative.errors import Error
-from speculative.io.inputs.records import MAX_LENGTH, Reading, Row, too_long
+from speculative.io.inputs.records import MAX_LENGTH, ReadOptions, Row, too_long
 
 BUFFER_BYTES = 1 << 16
 PIECE_LENGTH = 1 << 16  # A JSON array may be one line of any length, so lines come in pieces.
@@ -25,7 +25,7 @@ class Line(NamedTuple):
 class TextFile:
     """A stream of bytes, read once as text. It never waits for more than the next line."""
 
-    def __init__(self, file: io.BufferedReader, name: str, reading: Reading) -> None:
+    def __init__(self, file: io.BufferedReader, name: str, reading: ReadOptions) -> None:
         self.name, self._reading = name, reading
         opening = file.peek(BUFFER_BYTES)
         self._wide_encoding = _wide_encoding(opening)
@@ -112,7 +112,7 @@ def whole_lines(pieces: Iterable[Line], name: str) -> Iterator[Line]:
         yield Line(number, line)
 
 
-def read(lines: Iterable[Line], copies: int, reading: Reading) -> Iterator[Row]:
+def read(lines: Iterable[Line], copies: int, reading: ReadOptions) -> Iterator[Row]:
     """An input on each line."""
     for number, line in lines:
         content = reading.trimmed(line.removesuffix("\n"))

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from typing import cast
 
 from speculative.errors import Error, excerpt
-from speculative.io.inputs.records import Content, Fields, Reading, field_error, matching_names
+from speculative.io.inputs.records import Content, Fields, ReadOptions, field_error, matching_names
 
 _LISTED_DEPTH = 4  # How deep a message looks for the names of nested fields.
 
 
-def contents(row: object, fields: Fields, reading: Reading, where: str) -> tuple[Content, ...]:
+def contents(row: object, fields: Fields, reading: ReadOptions, where: str) -> tuple[Content, ...]:
     """The row's content in each field, or nothing if all of it is empty."""
     if isinstance(row, dict) and all(cell in ("", None) for cell in row.values()):
         return ()
@@ -82,7 +82,7 @@ def _field_names(value: object, depth: int = _LISTED_DEPTH) -> Iterator[str]:
                 yield key
 
 
-def _checked(value: object, reading: Reading, where: str) -> Content:
+def _checked(value: object, reading: ReadOptions, where: str) -> Content:
     if isinstance(value, str):
         return value
     remedy = "give text or a list of token ids"

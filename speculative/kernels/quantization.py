@@ -8,21 +8,21 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array
 
-from speculative.kernels.operands import Rounded
+from speculative.kernels.operands import QuantizedMatrix
 
 _GROUP = 32  # Weights of a column that share a 4-bit scale.
 
 
-def widened(matrix: Rounded) -> Array:
+def dequantize(matrix: QuantizedMatrix) -> Array:
     """The [in, out] weights that it stands for, in the type of its scales."""
     groups, columns = matrix.scales.shape
     values = matrix.values.astype(matrix.scales.dtype).reshape(groups, -1, columns)
     return (values * matrix.scales[:, None]).reshape(-1, columns)
 
 
-def rounded(matrix: Array | Rounded, bits: int) -> Rounded:
+def quantize(matrix: Array | QuantizedMatrix, bits: int) -> QuantizedMatrix:
     """Sharded like `matrix`. A `ShapeDtypeStruct` gives shapes."""
-    source = matrix.values if isinstance(matrix, Rounded) else matrix
+    source = matrix.values if isinstance(matrix, QuantizedMatrix) else matrix
     sharding = _mesh_sharding(source)
     depth = source.shape[0]
     shard_depth = sharding.shard_shape(source.shape)[0] if sharding else depth
@@ -33,7 +33,7 @@ def rounded(matrix: Array | Rounded, bits: int) -> Rounded:
     return program(matrix)
 
 
-def first_columns(matrix: Array | Rounded, count: int) -> Array | Rounded:
+def first_columns(matrix: Array | QuantizedMatrix, count: int) -> Array | QuantizedMatrix:
     def cut(array: Array) -> Array:
         program = jax.jit(lambda whole: whole[:, :count], out_shardings=_mesh_sharding(array))
         is_outline = isinstance(array, jax.ShapeDtypeStruct)
@@ -52,12 +52,12 @@ def _program(bits: int, groups: int, sharding: NamedSharding | None) -> jax.stag
     of_scales = sharding
     if sharding and groups == 1:
         of_scales = NamedSharding(sharding.mesh, PartitionSpec(None, *sharding.spec[1:]))
-    shardings = Rounded(sharding, of_scales, bits) if sharding else None  # type: ignore[arg-type]
+    shardings = QuantizedMatrix(sharding, of_scales, bits) if sharding else None  # type: ignore[arg-type]
     return jax.jit(functools.partial(_round, bits=bits, groups=groups), out_shardings=shardings)
 
 
-def _round(matrix: Array | Rounded, bits: int, groups: int) -> Rounded:
-    source = widened(matrix) if isinstance(matrix, Rounded) else matrix
+def _round(matrix: Array | QuantizedMatrix, bits: int, groups: int) -> QuantizedMatrix:
+    source = dequantize(matrix) if isinstance(matrix, QuantizedMatrix) else matrix
     weights = source.astype(jnp.float32).reshape(groups, -1, source.shape[1])
     lowest, highest = weights.min(1), weights.max(1)
     # The weight farthest from zero becomes the lowest integer, so 4 bits use all 16 values.
@@ -65,4 +65,4 @@ def _round(matrix: Array | Rounded, bits: int, groups: int) -> Rounded:
     scales = (jnp.where(-lowest > highest, lowest, highest) / least).astype(source.dtype)
     steps = weights / jnp.where(scales == 0, 1, scales)[:, None]
     values = jnp.clip(jnp.round(steps), least, most).astype(jnp.int8 if bits == 8 else jnp.int4)
-    return Rounded(values.reshape(source.shape), scales, bits)
+    return QuantizedMatrix(values.reshape(source.shape), scales, bits)

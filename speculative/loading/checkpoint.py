@@ -9,11 +9,10 @@ import xxhash
 from speculative.checkpoints.hub import Json
 from speculative.checkpoints.tensors import Tensor, is_bfloat16
 from speculative.kernels import Backend
-from speculative.models import reading, saved_weights, sizes
-from speculative.models.family import Config, Public
-from speculative.models.loaded import LoadedModel
+from speculative.loading import params, quantized_cache
+from speculative.models.config import Config, KnownModel, SpecialTokens
+from speculative.models.model import LoadedModel
 from speculative.models.parameters import OUTPUT
-from speculative.models.special import SpecialTokens
 from speculative.text import Tokenizer
 
 _SIBLING_SHARE = 0.5  # Of the target's step, at most. A larger draft cannot pay.
@@ -25,7 +24,7 @@ class Weights(NamedTuple):
     tensors: dict[str, Tensor]  # By the family's names, and in its shapes.
 
 
-class StoredModel(abc.ABC):
+class Checkpoint(abc.ABC):
     """Opening one fetches only small files, so that a wrong pair is refused before the weights."""
 
     name: str
@@ -55,15 +54,15 @@ class StoredModel(abc.ABC):
     @property
     def sibling(self) -> str | None:
         """The name of a much smaller public model that seems to have this vocabulary."""
-        return self.public_sibling.name if self.public_sibling else None
+        return self.known_sibling.name if self.known_sibling else None
 
     @functools.cached_property
-    def public_sibling(self) -> Public | None:
+    def known_sibling(self) -> KnownModel | None:
         """`sibling` with its shapes. Only its tokenizer can confirm the vocabulary."""
         config = self.config
         for public in filter(self._is_same_source, config.siblings()):
             alike = abs(config.vocab_size / public.config.vocab_size - 1) < _VOCABULARY_SLACK
-            if alike and sizes.of(public.config).step <= _SIBLING_SHARE * sizes.of(config).step:
+            if alike and public.config.sizes.step <= _SIBLING_SHARE * config.sizes.step:
                 return public
         return None
 
@@ -102,18 +101,18 @@ class StoredModel(abc.ABC):
     def load(self, backend: Backend, bits: int | None = None) -> LoadedModel:
         """`bits`, 8 or 4, rounds its matrices. Otherwise they take the back end's dtype."""
         config, tensors = self.weights
-        read = functools.partial(reading.read_params, self.name, config, tensors, backend, bits)
+        read = functools.partial(params.read_params, self.name, config, tensors, backend, bits)
         if backend.native and (bits or backend.integer_bits):
             identity = f"{self.fingerprint()} {self._stamp()} {config} {backend.dtype} {bits}"
-            read = functools.partial(saved_weights.load_or_read, identity, config.parameters, read)
+            read = functools.partial(
+                quantized_cache.load_or_read, identity, config.parameters, read
+            )
         del self.weights  # Open tensors may hold memory.
         return LoadedModel(read(), config, backend)
 
     def abstract(self, backend: Backend, bits: int | None = None) -> LoadedModel:
         """What `load` would give on XLA, with shapes in place of the weights."""
-        return LoadedModel(
-            reading.abstract_params(self.config, backend, bits), self.config, backend
-        )
+        return LoadedModel(params.abstract_params(self.config, backend, bits), self.config, backend)
 
     def _stamp(self) -> str:
         """Tells apart local copies of the weights that `fingerprint` takes to be the same."""
@@ -126,5 +125,5 @@ class StoredModel(abc.ABC):
     def _fingerprint(self) -> str: ...
 
     @abc.abstractmethod
-    def _is_same_source(self, public: Public) -> bool:
+    def _is_same_source(self, public: KnownModel) -> bool:
         """Whoever can reach this model can reach those: the hub's, or T5X's bucket's."""

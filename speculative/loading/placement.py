@@ -12,9 +12,9 @@ from jax.sharding import AxisType, Mesh
 from speculative.errors import Error
 from speculative.hardware import host
 from speculative.kernels import Backend, Layout, choose_backend
-from speculative.models import sharding
-from speculative.models.family import Config
-from speculative.models.stored import StoredModel
+from speculative.loading import sharding
+from speculative.loading.checkpoint import Checkpoint
+from speculative.models.config import Config
 
 _WEIGHTS_SHARE = 0.75  # Of a device's memory, by default. Caches and activations need the rest.
 _REMEDIES = {"float32": "dtype bfloat16", "bfloat16": "dtype int8", "int8": "more devices"}
@@ -86,7 +86,7 @@ def weight_bytes(target: Config, drafts: Sequence[Config], backend: Backend) -> 
 
 
 def require_room(
-    target: StoredModel, drafts: Sequence[Config], backend: Backend, devices: Devices
+    target: Checkpoint, drafts: Sequence[Config], backend: Backend, devices: Devices
 ) -> None:
     """Fetches the weights only if the answer depends on whether bfloat16 holds them exactly."""
     needed = weight_bytes(target.config, drafts, backend)

@@ -13,9 +13,9 @@ from speculative.checkpoints.tensors import Index, Tensor, is_bfloat16
 from speculative.decoding.rules import FAULTS, Fault
 from speculative.errors import Error
 from speculative.kernels import Backend, Matrix
-from speculative.models.family import Config
-from speculative.models.parameters import Parameter, Params, rounded_bits
-from speculative.models.sharding import float_dtype
+from speculative.loading.sharding import float_dtype
+from speculative.models.config import Config
+from speculative.models.parameters import Parameter, Params, quantized_bits
 
 _READERS = 2  # Reading overlaps packing. More would only hold more tensors at once.
 
@@ -65,12 +65,12 @@ def _float_shape(parameter: Parameter, backend: Backend) -> jax.ShapeDtypeStruct
 def _bits(name: str, backend: Backend, draft_bits: int | None) -> int | None:
     """What that matrix is rounded to, if it is. An int8 target must stay close to its floats."""
     return draft_bits or (
-        backend.integer_bits and rounded_bits(name, backend.integer_bits, backend)
+        backend.integer_bits and quantized_bits(name, backend.integer_bits, backend)
     )
 
 
 def _rounded(floats: Any, parameter: Parameter, bits: int | None) -> Matrix:
-    return kernels.rounded(floats, bits) if bits and parameter.kind == "matrix" else floats
+    return kernels.quantize(floats, bits) if bits and parameter.kind == "matrix" else floats
 
 
 def _place_whole(

@@ -12,11 +12,10 @@ from speculative import kernels
 from speculative.decoding.protocols import Inputs, Tree
 from speculative.kernels import Backend, Matrix, Span
 from speculative.models import layers
-from speculative.models.family import Config, State
-from speculative.models.parameters import OUTPUT, Params, rounded_bits
-from speculative.models.special import SpecialTokens
+from speculative.models.config import Config, ModelCache, SpecialTokens
+from speculative.models.parameters import OUTPUT, Params, quantized_bits
 
-PREFIX_PIECE = 256  # Tokens of a prompt that are read at once, which bounds the memory needed.
+PREFILL_CHUNK = 256  # Tokens of a prompt that are read at once, which bounds the memory needed.
 # Reading a draft's output matrix would be most of its step with mT5's 250,000 tokens. Their ids
 # are in order of frequency, so the first ones cover most of any text.
 _LARGE_VOCABULARY, _SHORTLIST = 200_000, 65_536
@@ -49,94 +48,92 @@ class LoadedModel:
     def has_encoder(self) -> bool:
         return self.config.has_encoder
 
-    def prefill(self, inputs: Inputs, capacity: int) -> State:
+    def prefill(self, inputs: Inputs, capacity: int) -> ModelCache:
         config, batch = self.config, len(inputs.prefix)
-        own = self.backend.empty_caches(
-            config.decoder_layers, batch, capacity, config.key_value_heads, config.head_size
-        )
-        state = State(own, source=[], source_length=None)
+        state = ModelCache(config.empty_caches(self.backend, batch, capacity), [], None)
         if self.keeps_states:
             state = state._replace(hidden=jnp.zeros((batch, capacity, config.embed)))
         if config.has_encoder:
             length = inputs.source_length
             x, norm, source = config.encode(self.params, self.backend, inputs.source, length)
-            encoded = layers.normalise(x, norm) if self.keeps_states else None
-            state = state._replace(source=source, source_length=length, encoded=encoded)
+            encoded = layers.normalize(x, norm) if self.keeps_states else None
+            state = state._replace(cross_attention=source, source_length=length, encoded=encoded)
         return self._read_prefix(state, inputs.prefix, inputs.prefix_length - 1)
 
     def score(
         self,
-        state: State,
+        state: ModelCache,
         tokens: Int[Array, "batch n"],
         position: Int[Array, " batch"],
         count: Int[Array, " batch"],
         last_only: bool = False,
         tree: Tree | None = None,
-    ) -> tuple[Float[Array, "batch n vocab"], State]:
+    ) -> tuple[Float[Array, "batch n vocab"], ModelCache]:
         x, state = self._decode(state, tokens, Span(position, count, tree))
         if last_only and tokens.shape[1] > 1:
             last = jnp.maximum(count - 1, 0)[:, None, None]
             x, count = jnp.take_along_axis(x, last, 1, mode="clip"), jnp.minimum(count, 1)
-        norm = self.config.final_norm(self.params)
-        (logits,) = kernels.linear(x, [self.params[OUTPUT]], count, norm=norm)
+        logits = self.config.logits(self.params, x, count)
         # Split first and gathered after, or the compiler gathers the output matrix instead.
         return self.backend.by_rows(self.backend.by_rows(logits, "tokens", "vocab")), state
 
-    def keep(self, state: State, slots: Array, position: Array, count: Array) -> State:
+    def keep(self, state: ModelCache, slots: Array, position: Array, count: Array) -> ModelCache:
         span = Span(position, count)
-        state = state._replace(own=[kernels.keep(cache, slots, span) for cache in state.own])
+        state = state._replace(
+            self_attention=[kernels.keep(cache, slots, span) for cache in state.self_attention]
+        )
         if state.hidden is None:
             return state
         moved = jnp.take_along_axis(state.hidden, slots[..., None], 1, mode="clip")
         return state._replace(hidden=_write_rows(state.hidden, moved, span))
 
-    def _decode(self, state: State, tokens: Array, span: Span) -> tuple[Array, State]:
-        x, own = self.config.decode(self.params, self.backend, state, tokens, span)
+    def _decode(self, state: ModelCache, tokens: Array, span: Span) -> tuple[Array, ModelCache]:
+        x, caches = self.config.decode(self.params, self.backend, state, tokens, span)
         if state.hidden is not None:
-            hidden = layers.normalise(x, self.config.final_norm(self.params))
+            hidden = self.config.hidden_states(self.params, x)
             state = state._replace(hidden=_write_rows(state.hidden, hidden, span))
-        return x, state._replace(own=own)
+        return x, state._replace(self_attention=caches)
 
-    def _read_prefix(self, state: State, prefix: Array, count: Array) -> State:
+    def _read_prefix(self, state: ModelCache, prefix: Array, count: Array) -> ModelCache:
         """Reads each row's first `count` tokens, a piece at a time."""
         width = prefix.shape[1]
         if width == 1:  # The last token is never among them.
             return state
-        if width <= PREFIX_PIECE:
+        if width <= PREFILL_CHUNK:
             return self._decode(state, prefix, Span(jnp.zeros(1, jnp.int32), count))[1]
-        prefix = jnp.pad(prefix, ((0, 0), (0, -width % PREFIX_PIECE)))
+        prefix = jnp.pad(prefix, ((0, 0), (0, -width % PREFILL_CHUNK)))
 
-        def read_piece(i: Array, state: State) -> State:
-            start = i * PREFIX_PIECE
-            tokens = jax.lax.dynamic_slice_in_dim(prefix, start, PREFIX_PIECE, axis=1)
-            span = Span(start[None], jnp.clip(count - start, 0, PREFIX_PIECE))
+        def read_piece(i: Array, state: ModelCache) -> ModelCache:
+            start = i * PREFILL_CHUNK
+            tokens = jax.lax.dynamic_slice_in_dim(prefix, start, PREFILL_CHUNK, axis=1)
+            span = Span(start[None], jnp.clip(count - start, 0, PREFILL_CHUNK))
             return self._decode(state, tokens, span)[1]
 
-        return jax.lax.fori_loop(0, -(-count.max() // PREFIX_PIECE), read_piece, state)
+        return jax.lax.fori_loop(0, -(-count.max() // PREFILL_CHUNK), read_piece, state)
 
     def keeping_states(self) -> Self:
         """The same model, with a state that also has `hidden_states` and `encoder_output`."""
         return dataclasses.replace(self, keeps_states=True)
 
     @staticmethod
-    def hidden_states(state: State) -> Float[Array, "batch capacity embed"] | None:
+    def hidden_states(state: ModelCache) -> Float[Array, "batch capacity embed"] | None:
         """What the output matrix was given at each position that has been read."""
         return state.hidden
 
     @staticmethod
-    def encoder_output(state: State) -> Float[Array, "batch source embed"] | None:
+    def encoder_output(state: ModelCache) -> Float[Array, "batch source embed"] | None:
         return state.encoded
 
-    def rounded(self, bits: int) -> Self:
+    def quantize(self, bits: int) -> Self:
         """A draft that can work on this model's state: the matrices that a step reads are
         rounded to 8 or 4 bits, and all else is shared."""
         matrices = {
-            name: kernels.rounded(matrix, rounded_bits(name, bits, self.backend))
+            name: kernels.quantize(matrix, quantized_bits(name, bits, self.backend))
             for name, matrix in self._step_matrices().items()
         }
         return dataclasses.replace(self, params={**self.params, **matrices})
 
-    def shortlisted(self, count: int | None = None) -> Self:
+    def truncate_vocab(self, count: int | None = None) -> Self:
         """A draft that proposes only the first `count` ids, and fewer of a very large vocabulary.
 
         It can still read the others.

@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 from speculative.kernels import choose_backend
-from speculative.models import reading, saved_weights
-from speculative.models.opening import open_model
+from speculative.loading import params, quantized_cache
+from speculative.loading.names import open_checkpoint
 from tests import tiny
 
 
@@ -16,19 +16,19 @@ from tests import tiny
 def folder(folders, tmp_path, monkeypatch):
     tiny.network(folders.flan)  # The kernels are built in the usual cache.
     monkeypatch.setenv("SPECULATIVE_CACHE", str(tmp_path))
-    monkeypatch.setattr(saved_weights, "SMALLEST_BYTES", 0)
+    monkeypatch.setattr(quantized_cache, "SMALLEST_BYTES", 0)
     return shutil.copytree(folders.flan, tmp_path / "model")
 
 
 def load(folder):
-    return open_model(str(folder)).load(choose_backend("native", "int8", "cpu")).params
+    return open_checkpoint(str(folder)).load(choose_backend("native", "int8", "cpu")).params
 
 
 def test_rounded_weights_are_saved_and_made_again_if_damaged_or_stale(
     folder, tmp_path, monkeypatch
 ):
-    reads, read = [], reading.read_params
-    monkeypatch.setattr(reading, "read_params", lambda *given: reads.append(1) or read(*given))
+    reads, read = [], params.read_params
+    monkeypatch.setattr(params, "read_params", lambda *given: reads.append(1) or read(*given))
 
     first = load(folder)
     jax.tree.map(np.testing.assert_array_equal, load(folder), first)

@@ -1,6 +1,6 @@
 """How long a model is expected to take on a back end, from its shapes and the device's profile."""
 
-from typing import NamedTuple, Self
+from typing import NamedTuple, Protocol, Self
 
 import jax
 
@@ -8,9 +8,8 @@ from speculative.decoding.costs import PassTime
 from speculative.hardware import profiles
 from speculative.hardware.profiles import Profile
 from speculative.kernels import Backend, build, matrix_bits
-from speculative.models import sizes
-from speculative.models.family import Config
-from speculative.models.loaded import LoadedModel
+from speculative.models.config import Config
+from speculative.models.model import LoadedModel
 from speculative.models.parameters import OUTPUT
 
 _USUAL_CONTEXT = 96  # Tokens that a step attends to: a sentence and half of its translation.
@@ -26,7 +25,27 @@ def profile_of(backend: Backend) -> Profile:
     return profiles.for_xla(device.platform, device.device_kind)
 
 
-class Timing(NamedTuple):
+class PassTiming(Protocol):
+    """What is known of any target."""
+
+    @property
+    def decoding(self) -> PassTime: ...
+
+    @property
+    def skips_unused(self) -> bool: ...
+
+
+class UnknownTiming:
+    """For a user's own model: at 16 tokens, arithmetic takes as long as reading the weights."""
+
+    decoding = PassTime(overhead=0, reading=1, arithmetic=1 / 16, per_token=0)
+    skips_unused = False
+
+    def tree_nodes(self, rows: int) -> int:
+        return 0
+
+
+class ModelTiming(NamedTuple):
     """A model with `bits` for each weight of its matrices."""
 
     config: Config
@@ -39,6 +58,14 @@ class Timing(NamedTuple):
         return cls(model.config, model.backend, model.bits, matrix_bits(model.params[OUTPUT]))
 
     @property
+    def skips_unused(self) -> bool:
+        return profile_of(self.backend).skips_unused
+
+    def tree_nodes(self, rows: int) -> int:
+        """The default size of a draft tree. Only a lone sequence has room for one."""
+        return profile_of(self.backend).tree_nodes if rows <= self.backend.replicas else 0
+
+    @property
     def step_bytes(self) -> float:
         """On one device."""
         total = sum(n * (bits + _SCALE_BITS.get(bits, 0)) for n, bits in self._step_weights)
@@ -46,7 +73,7 @@ class Timing(NamedTuple):
 
     @property
     def decoding(self) -> PassTime:
-        config, size, profile = self.config, sizes.of(self.config), profile_of(self.backend)
+        config, size, profile = self.config, self.config.sizes, profile_of(self.backend)
         attention = 2 * _USUAL_CONTEXT * config.decoder_layers * config.heads * config.head_size
         attending = attention * _ATTENTION_SLOWDOWN / profile.multiply_adds[32] / self._parts
         sampling = config.vocab_size * profile.logit_seconds
@@ -61,12 +88,12 @@ class Timing(NamedTuple):
     @property
     def prefill(self) -> float:
         """The seconds for each token of an input."""
-        return sizes.of(self.config).prefill / self._multiply_adds(self.bits)
+        return self.config.sizes.prefill / self._multiply_adds(self.bits)
 
     @property
     def _step_weights(self) -> list[tuple[int, int]]:
         """How many weights a step reads, and their bits: the layers', and the output matrix's."""
-        size = sizes.of(self.config)
+        size = self.config.sizes
         return [(size.step - size.output, self.bits), (size.output, self.output_bits or self.bits)]
 
     def _multiply_adds(self, bits: int) -> float:

@@ -1,91 +1,45 @@
-"""Text in, results out. The generator and the commands both stand on this."""
+"""Turns a request's completions into results, with their text."""
 
 import functools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal
 
 from speculative.decoding import state
-from speculative.decoding.protocols import Drafter
-from speculative.drafters.built import Draft
-from speculative.drafters.external import ExternalRecipe
-from speculative.drafters.recipe import Recipe, Workshop
-from speculative.engine.batching import Batch, Prompt
-from speculative.engine.engine import Engine
-from speculative.engine.outputs import Hypothesis, Row
-from speculative.engine.prompts import Prompter
+from speculative.engine.controls import Controls
+from speculative.engine.request import Completion, Hypothesis, Prompt, Request
 from speculative.engine.scoring import Pair
 from speculative.errors import logger
+from speculative.models.model import LoadedModel
 from speculative.options import Options
 from speculative.results import Beam, Result, Score
-from speculative.target import Target
-from speculative.text.chat import ChatInput
 from speculative.text.tokenizer import Tokenizer
 from speculative.traces import Block, Trace
 
-Input = ChatInput | Sequence[int]  # Text, a conversation or token ids.
 
-
-class Pipeline:
+class OutputProcessor:
     def __init__(
         self,
-        target: Target,
-        workshop: Workshop,
-        recipes: Sequence[Recipe],
-        draft_is_default: bool = False,
+        target: LoadedModel,
+        tokenizer: Tokenizer | None,
+        controls: Controls,
+        score: Callable[[Sequence[Pair]], list[Score]],
     ) -> None:
-        self.target, self.tokenizer, self.workshop = target, target.tokenizer, workshop
-        self.prompter = Prompter(workshop.target.config, target.tokenizer)
-        drafts = [Draft.build(recipe, workshop) for recipe in recipes]
-        self.engine = Engine(workshop.target, drafts, draft_is_default, self.tokenizer)
-        self.draft = drafts[0].name if drafts else "none"
-        # Apart from the pipeline, so that a result does not keep the weights alive.
-        self.text = functools.partial(_text, self.tokenizer, workshop.target.special.eos)
+        self._target, self._tokenizer = target, tokenizer
+        self._controls, self._score = controls, score
+        # A plain function, so that a result does not keep the weights alive.
+        self.text = functools.partial(_text, tokenizer, target.special.eos)
         self._said: set[str] = set()
 
-    def with_drafter(self, drafter: Drafter, name: str) -> "Pipeline":
-        return Pipeline(self.target, self.workshop, [ExternalRecipe(drafter, name)])
+    def settled_text(self, request: Request) -> str:
+        """The text of an unfinished request that no later token can change."""
+        if self._tokenizer is None:
+            return ""
+        prompt, tokens = request.prompt, [*request.prompt.forced, *request.completions[0].tokens]
+        return self._tokenizer.decode_settled(tokens, prompt.continues)[prompt.overlap :]
 
-    def options(self, keywords: Mapping[str, Any]) -> Options:
-        """For a new call, which gets its own warnings."""
-        self._said.clear()
-        return self.target.options(keywords)
-
-    def prompts(self, inputs: Iterable[Input], options: Options) -> list[Prompt]:
-        return [self.prompter.prompt(index, given, options) for index, given in enumerate(inputs)]
-
-    def results(
-        self, prompts: Sequence[Prompt], options: Options
-    ) -> Iterator[tuple[Prompt, list[Result]]]:
-        """`num_return_sequences` for each prompt. See `Engine.rows`."""
-        for prompt, rows in self.engine.rows(prompts, options):
-            yield prompt, self._results(prompt, rows, options)
-
-    def decode(self, batch: Batch, options: Options) -> list[Result]:
-        """The first result for each prompt."""
-        decoder = self.engine.batch_decoder(batch, options)
-        decoder.finish()
-        firsts = zip(batch.prompts, decoder.rows[:: options.samples], strict=True)
-        return [self._results(prompt, [row], options)[0] for prompt, row in firsts]
-
-    def stream(self, prompt: Prompt, options: Options) -> Iterator[tuple[str, Result | None]]:
-        """The new text after each block; last, the result."""
-        (batch,) = self.engine.batches([prompt], 1)
-        decoder, shown = self.engine.batch_decoder(batch, options), 0
-        for ended in decoder.run(block_by_block=options.num_beams == 1):
-            if not ended and options.num_beams == 1 and self.tokenizer is not None:
-                tokens = [*prompt.forced, *decoder.rows[0].tokens]
-                text = self.tokenizer.decode_settled(tokens, prompt.continues)[prompt.overlap :]
-                yield text[shown:], None
-                shown = max(shown, len(text))
-        (result,) = self._results(prompt, decoder.rows, options)
-        yield result.text[shown:], result
-
-    def scores(self, pairs: Sequence[Pair], batch_size: int | None) -> list[Score]:
-        found = zip(pairs, self.engine.score(pairs, batch_size), strict=True)
-        return [Score([*tokens], logprobs, sum(logprobs, 0.0)) for (_, tokens), logprobs in found]
-
-    def _results(self, prompt: Prompt, rows: Sequence[Row], options: Options) -> list[Result]:
+    def results(self, request: Request) -> list[Result]:
+        prompt, options, rows = request.prompt, request.options, request.completions
         if beams := rows[0].beams:
             (row,), count = rows, options.num_return_sequences
             share = row._replace(seconds=row.seconds / count)
@@ -95,8 +49,8 @@ class Pipeline:
         outputs = [[*prompt.forced, *row.tokens] if row.tokens else [] for row in rows]
         logprobs: Sequence[list[float] | None] = [None] * len(rows)
         if options.logprobs and (beams or prompt.forced):  # The loop did not record these.
-            scored = self.engine.score([(prompt, tokens) for tokens in outputs], None)
-            logprobs = [each or [-math.inf] for each in scored]
+            scored = self._score([(prompt, tokens) for tokens in outputs])
+            logprobs = [each.logprobs or [-math.inf] for each in scored]
         elif options.logprobs:
             logprobs = [row.measures.tolist() for row in rows if row.measures is not None]
         return [
@@ -111,7 +65,7 @@ class Pipeline:
                 seconds=row.seconds,
                 lenience=float(options.lenience),
                 beams=[self._beam(prompt, beam, options) for beam in beams] if beams else None,
-                blocks=Trace(_blocks(row), self.text, self.engine.target.special.eos),
+                blocks=Trace(_blocks(row), self.text, self._target.special.eos),
                 draft=row.draft,
                 seed=(options.seed or 0) if options.temperature else None,
                 logprobs=scores,
@@ -119,14 +73,16 @@ class Pipeline:
             for row, tokens, scores in zip(rows, outputs, logprobs, strict=True)
         ]
 
-    def _finish_reason(self, row: Row, options: Options) -> Literal["eos", "stop", "length"]:
+    def _finish_reason(self, row: Completion, options: Options) -> Literal["eos", "stop", "length"]:
         if not row.stopped or (row.cut_short and options.beam_search == "t5x"):
             return "length"
-        return "eos" if row.tokens[-1] in self.engine.controls.stop_tokens(options) else "stop"
+        return "eos" if row.tokens[-1] in self._controls.stop_tokens(options) else "stop"
 
-    def _warn_of_endings(self, prompt: Prompt, rows: Sequence[Row], options: Options) -> None:
+    def _warn_of_endings(
+        self, prompt: Prompt, rows: Sequence[Completion], options: Options
+    ) -> None:
         """Of those that the user did not ask for."""
-        target, limit, number = self.engine.target, prompt.limit(options), prompt.index + 1
+        target, limit, number = self._target, prompt.limit(options), prompt.index + 1
         is_saved = "max_new_tokens" in options.inherited.names or options.inherited.max_length
         is_given = options.max_new_tokens and not is_saved
         read = 1 if target.has_encoder else len(prompt.tokens)
@@ -146,7 +102,7 @@ class Pipeline:
             elif row.cut_short and options.beam_search == "t5x":
                 message = "max_new_tokens cut the beam search for input %d short; raise it."
                 self._warn_once(message, number)
-        is_bare = not options.chat and self.tokenizer and self.tokenizer.has_chat_template
+        is_bare = not options.chat and self._tokenizer and self._tokenizer.has_chat_template
         if is_bare and rows[0].stopped and not self.text(rows[0].tokens).strip():
             message = "The model ended input %d at once. It is a chat model, so try --chat."
             self._warn_once(message, number)
@@ -178,7 +134,7 @@ def _text(
     return tokenizer.decode([token for token in tokens if token != eos], continues).rstrip("\ufffd")
 
 
-def _blocks(row: Row) -> Iterator[Block]:
+def _blocks(row: Completion) -> Iterator[Block]:
     accepted: list[int] = []
     for token, origin in zip(row.tokens, row.origin or (), strict=False):
         if origin == state.DRAFT:

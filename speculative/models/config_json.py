@@ -24,7 +24,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 }
 
 
-class Settings:
+class ConfigJson:
     """Each method raises ValueError with a phrase such as "its num_heads is 'many'".
 
     A value that is null counts as absent.

@@ -14,16 +14,16 @@ from speculative.checkpoints.tensors import InMemory, Tensor
 from speculative.errors import Error
 from speculative.io.storage import Folder
 from speculative.kernels import Backend
-from speculative.models import t5
-from speculative.models.family import Config, Public
-from speculative.models.loaded import LoadedModel
-from speculative.models.sharding import float_dtype
-from speculative.models.stored import StoredModel, Weights
-from speculative.models.t5 import T5X_CHECKPOINTS
+from speculative.loading import t5x_params
+from speculative.loading.checkpoint import Checkpoint, Weights
+from speculative.loading.sharding import float_dtype
+from speculative.models.config import Config, KnownModel
+from speculative.models.model import LoadedModel
+from speculative.models.t5 import T5X_CHECKPOINTS, T5Config
 from speculative.text import Tokenizer, read_tokenizer
 
 
-class T5xModel(StoredModel):
+class T5xCheckpoint(Checkpoint):
     """A `checkpoint_N` folder, its parent, or a public one's short name."""
 
     def __init__(self, name: str) -> None:
@@ -50,9 +50,9 @@ class T5xModel(StoredModel):
         from speculative.checkpoints.t5x_arrays import ChunkedTensor, open_arrays
 
         step, arrays = self._step, open_arrays(self._step)
-        activations = None if self._public else gin_setting(step, *t5.ACTIVATION_BINDINGS)
+        activations = None if self._public else gin_setting(step, *t5x_params.ACTIVATION_BINDINGS)
         try:
-            config, views = t5.from_t5x(arrays, activations)
+            config, views = t5x_params.from_t5x(arrays, activations)
         except ValueError as error:
             raise Error(f"Cannot run {step}: {error}; use a whole T5 checkpoint.") from error
         tensors: dict[str, Tensor] = {
@@ -66,10 +66,10 @@ class T5xModel(StoredModel):
     def _fingerprint(self) -> str:
         from speculative.checkpoints.t5x_arrays import fingerprint
 
-        assert isinstance(self.config, t5.T5Config)
+        assert isinstance(self.config, T5Config)
         return f"{self.config.activation} {fingerprint(self._step)}"
 
-    def _is_same_source(self, public: Public) -> bool:
+    def _is_same_source(self, public: KnownModel) -> bool:
         return public.name in T5X_CHECKPOINTS
 
 
@@ -81,7 +81,7 @@ def from_t5x_params(
     They may be tracers, inside T5X's program.
     """
     try:
-        config, views = t5.from_t5x(params, mlp_activations)
+        config, views = t5x_params.from_t5x(params, mlp_activations)
     except ValueError as error:
         raise Error(f"Cannot run this model: {error}; use one of T5X's T5 networks.") from error
     arrays = {

@@ -5,19 +5,19 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 from speculative import generation_config
-from speculative.engine.prompts import Prompter
 from speculative.errors import excerpt, logger
 from speculative.hardware import host
-from speculative.models.opening import open_model
-from speculative.models.stored import StoredModel
-from speculative.options import Options, require
+from speculative.loading.checkpoint import Checkpoint
+from speculative.loading.names import open_checkpoint
+from speculative.options import Options
 from speculative.text import Tokenizer, read_tokenizer
+from speculative.validation import require
 
 Name = str | os.PathLike[str]
 
 
 class Target(NamedTuple):
-    stored: StoredModel
+    checkpoint: Checkpoint
     tokenizer: Tokenizer | None
 
     @classmethod
@@ -25,20 +25,18 @@ class Target(NamedTuple):
         host.require_unforked()
         is_text = revision is None or (isinstance(revision, str) and revision != "")
         require("revision", revision, is_text, "a branch, a tag or a commit, as text")
-        stored = open_model(as_name("target", name), revision)
+        checkpoint = open_checkpoint(as_name("target", name), revision)
         if vocabulary is None:
-            return cls(stored, stored.tokenizer)
-        return cls(stored, read_tokenizer(as_name("vocabulary", vocabulary), stored.has_encoder))
-
-    @property
-    def prompter(self) -> Prompter:
-        return Prompter(self.stored.config, self.tokenizer)
+            return cls(checkpoint, checkpoint.tokenizer)
+        return cls(
+            checkpoint, read_tokenizer(as_name("vocabulary", vocabulary), checkpoint.has_encoder)
+        )
 
     def options(self, given: Mapping[str, Any], **defaults: Any) -> Options:
         """What was given wins over the generation config, and that over `defaults`."""
-        stored = self.stored
+        checkpoint = self.checkpoint
         options = generation_config.follow(
-            given, stored.generation_config, stored.has_encoder, defaults
+            given, checkpoint.generation_config, checkpoint.has_encoder, defaults
         )
         usual = Options().keywords | {"length_penalty": 1.0}
         followed = [

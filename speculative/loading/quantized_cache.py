@@ -16,8 +16,8 @@ import xxhash
 
 from speculative.hardware import host
 from speculative.io import cache
-from speculative.kernels import Matrix, Packed, build, packing
-from speculative.models.loaded import device_bytes
+from speculative.kernels import Matrix, PackedMatrix, build, packing
+from speculative.models.model import device_bytes
 from speculative.models.parameters import Params, Table
 
 DISK_BYTES = 4 << 30
@@ -51,7 +51,9 @@ def _save(path: Path, params: Params) -> None:
     arrays, entries = [], []
     for name, weights in params.items():
         packed = (
-            [weights.depth, weights.columns, weights.bits] if isinstance(weights, Packed) else []
+            [weights.depth, weights.columns, weights.bits]
+            if isinstance(weights, PackedMatrix)
+            else []
         )
         arrays.append(array := np.asarray(jax.tree.leaves(weights)[0]))
         entries.append(_Entry(name, array.shape, array.dtype.name, packed, _checksum(array)))
@@ -85,7 +87,7 @@ def _load(path: Path, table: Table) -> Params:
             if _checksum(array) != entry.checksum:
                 raise ValueError(f"{entry.name} is damaged.")
             shared = packing.share_with_xla(array)
-            return Packed(shared, *entry.packed) if entry.packed else shared
+            return PackedMatrix(shared, *entry.packed) if entry.packed else shared
 
         with ThreadPoolExecutor(host.thread_count()) as pool:
             weights = list(pool.map(read, entries, _offsets(file.tell(), entries)))

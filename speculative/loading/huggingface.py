@@ -11,11 +11,11 @@ from speculative.checkpoints.hub import CONFIG_FILES, Json, ModelFiles
 from speculative.checkpoints.huggingface import ADAPTER_FILES, MODEL_FILES, WeightFiles
 from speculative.checkpoints.tensors import NamedTensors, Tensor, Transposed, are_copies
 from speculative.errors import Error
+from speculative.loading.checkpoint import Checkpoint, Weights
 from speculative.models import registry
-from speculative.models.family import Config, Public
+from speculative.models.config import Config, KnownModel
+from speculative.models.config_json import ConfigJson
 from speculative.models.parameters import EMBEDDING, OUTPUT, Parameter
-from speculative.models.settings import Settings
-from speculative.models.stored import StoredModel, Weights
 from speculative.text import Tokenizer, folder_tokenizer
 
 _OTHER_MODEL = "see docs/checkpoints.md for what is supported"
@@ -32,7 +32,7 @@ _GENERATION_KEYS = (
 _FORCED_KEYS = ("forced_bos_token_id", "forced_eos_token_id")
 
 
-class HuggingFaceModel(StoredModel):
+class HuggingFaceCheckpoint(Checkpoint):
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name = name
         self._files = self._base = ModelFiles(name, revision)
@@ -101,7 +101,7 @@ class HuggingFaceModel(StoredModel):
                     raise ValueError(f"it lacks the tensor {parameter.stored[0]}")
                 tensors[name] = _one_of(copies or [tensors[EMBEDDING]], parameter)
             _check_shapes(config, tensors)
-            config = config.revised(Settings(self._stored), tensors)
+            config = config.revised(ConfigJson(self._stored), tensors)
         if self._adapter is not None:
             with self._refusing(_MERGE):
                 adapter = lora.Adapter(self._adapter, self._weight_files[1].tensors())
@@ -117,11 +117,11 @@ class HuggingFaceModel(StoredModel):
     def _stamp(self) -> str:
         return " ".join(files.stamp() for files in self._weight_files)
 
-    def _is_same_source(self, public: Public) -> bool:
+    def _is_same_source(self, public: KnownModel) -> bool:
         return "/" in public.name
 
     def _open_base(self, adapter: Json) -> ModelFiles:
-        settings = Settings(adapter)
+        settings = ConfigJson(adapter)
         with self._refusing("name its base model in adapter_config.json"):
             if not (name := settings.get("base_model_name_or_path", str, "")):
                 raise settings.invalid("base_model_name_or_path")

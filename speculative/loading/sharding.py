@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from speculative.kernels import Backend
-from speculative.models import sizes
-from speculative.models.family import Config
+from speculative.models.config import Config
 from speculative.models.parameters import Parameter
 
 # A device reads this much in about the time of a layer's three all-reduces, so a finer split
@@ -25,7 +24,7 @@ def split_axes(config: Config, parts: int) -> frozenset[str]:
 
 
 def gains_from_split(config: Config, dtype: str, parts: int) -> bool:
-    size = sizes.of(config)
+    size = config.sizes
     layer = (size.step - size.output) / config.decoder_layers
     return layer * jnp.dtype(dtype).itemsize / parts >= _SMALLEST_SHARE
 

@@ -2,10 +2,17 @@
 
 from typing import NamedTuple, Self
 
+from speculative.drafters.config import (
+    DraftConfig,
+    DraftEstimate,
+    Load,
+    costs_against,
+    shared_model,
+)
 from speculative.drafters.model import ModelDrafter
-from speculative.drafters.recipe import Estimate, Recipe, Workshop, costs_against
-from speculative.models.parameters import OUTPUT, rounded_bits
-from speculative.models.timing import Timing
+from speculative.models.model import LoadedModel
+from speculative.models.parameters import OUTPUT, quantized_bits
+from speculative.timing import ModelTiming
 
 
 class _Closeness(NamedTuple):
@@ -19,26 +26,29 @@ class _Closeness(NamedTuple):
 _CLOSENESS = {8: _Closeness(0.985, 0.93, 20.0), 4: _Closeness(0.95, 0.87, 4.0)}
 
 
-class SelfRecipe(Recipe):
+class SelfDraftConfig(DraftConfig):
     name = "self"
     shares_cache = True
 
     @property
-    def lone_model(self) -> Self:
+    def beam_draft(self) -> Self:
         return self
 
-    def timing(self, target: Timing) -> Timing:
+    def timing(self, target: ModelTiming) -> ModelTiming:
         """A quarter of the target's bits, or 4. A coarser copy loses more than it saves."""
         bits = max(4, target.bits // 4)
-        return target._replace(bits=bits, output_bits=rounded_bits(OUTPUT, bits, target.backend))
+        return target._replace(bits=bits, output_bits=quantized_bits(OUTPUT, bits, target.backend))
 
-    def estimate(self, target: Timing) -> Estimate:
+    def estimate(self, target: ModelTiming) -> DraftEstimate:
         own = self.timing(target)
         closeness = _CLOSENESS[own.bits]
         alpha = closeness.alpha if target.config.has_encoder else closeness.open_ended_alpha
-        return Estimate(costs_against(target, own.decoding, alpha), bytes=own.step_bytes)
+        return DraftEstimate(costs_against(target, own.decoding, alpha), bytes=own.step_bytes)
 
-    def build(self, workshop: Workshop) -> ModelDrafter:
-        bits, cost = self.timing(workshop.timing).bits, self.estimate(workshop.timing).costs.c
-        model = workshop.model(self.name, lambda: workshop.target.rounded(bits).shortlisted())
+    def build(self, target: LoadedModel, load: Load) -> ModelDrafter:
+        bits, cost = (
+            self.timing(ModelTiming.of(target)).bits,
+            self.estimate(ModelTiming.of(target)).costs.c,
+        )
+        model = shared_model(target, self.name, lambda: target.quantize(bits).truncate_vocab())
         return ModelDrafter(model, cost, shares_cache=True, sharpness=_CLOSENESS[bits].sharpness)

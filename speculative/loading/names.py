@@ -8,11 +8,12 @@ from speculative.checkpoints.steps import T5X_STEPS, trainer_model
 from speculative.checkpoints.t5x import holds_t5x
 from speculative.errors import Error
 from speculative.io.storage import Folder, is_remote
-from speculative.models.from_huggingface import HuggingFaceModel
-from speculative.models.from_t5x import T5xModel
-from speculative.models.stored import StoredModel
+from speculative.loading.checkpoint import Checkpoint
+from speculative.loading.huggingface import HuggingFaceCheckpoint
+from speculative.loading.t5x import T5xCheckpoint
 from speculative.models.t5 import T5X_CHECKPOINTS
-from speculative.options import DTYPES, KERNELS, suggestion
+from speculative.options import DTYPES, KERNELS
+from speculative.validation import suggestion
 
 T = TypeVar("T")
 
@@ -21,22 +22,22 @@ _KEYWORDS = ("auto", "none", "copy", "random", "self", *KERNELS, *DTYPES)
 _LIKE_A_SHORT_NAME = re.compile(r"(flan_|m|um|by)?t5_\w+")
 
 
-def open_model(name: str, revision: str | None = None) -> StoredModel:
+def open_checkpoint(name: str, revision: str | None = None) -> Checkpoint:
     """A local folder wins over a short name or a hub name that is spelt the same."""
     is_folder = os.path.isdir(os.path.expanduser(name))
     if revision is not None and (is_folder or is_remote(name) or name in T5X_CHECKPOINTS):
         raise Error(f"revision is for a model on the hub, which {name} is not; leave it out.")
     if is_remote(name):
-        return T5xModel(name)
+        return T5xCheckpoint(name)
     if is_folder:
         if holds_t5x(folder := Folder(name)):
-            return T5xModel(str(folder))
-        return HuggingFaceModel(trainer_model(name))
+            return T5xCheckpoint(str(folder))
+        return HuggingFaceCheckpoint(trainer_model(name))
     if name in T5X_CHECKPOINTS:
-        return T5xModel(name)
+        return T5xCheckpoint(name)
     if _LIKE_A_SHORT_NAME.fullmatch(name):
         raise Error(f"There is no public checkpoint {name}; {suggestion(name, T5X_CHECKPOINTS)}")
-    return HuggingFaceModel(name, revision)
+    return HuggingFaceCheckpoint(name, revision)
 
 
 def pinned(name: T) -> T | str:

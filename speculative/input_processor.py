@@ -3,25 +3,31 @@
 import dataclasses
 import json
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Self
 
-from speculative.engine.batching import Prompt
+from speculative.engine.request import Prompt
 from speculative.errors import Error, excerpt, logger
-from speculative.models.family import Config
-from speculative.options import CONTINUATION_TOKENS, MAX_ENCODER_INPUT, Options, is_whole
+from speculative.loading.target import Target
+from speculative.models.config import Config
+from speculative.options import CONTINUATION_TOKENS, MAX_ENCODER_INPUT, Options
 from speculative.text.chat import Conversation, cut_conversation, is_conversation, shared_length
 from speculative.text.tokenizer import Tokenizer
+from speculative.validation import is_whole
 
 # Output tokens for each one of an input. A byte model's translation into Hindi or Thai takes three.
 _OUTPUT_GROWTH = 4
 
 
 @dataclasses.dataclass(frozen=True)
-class Prompter:
+class InputProcessor:
     """A `label` names the input in a message."""
 
     config: Config
     tokenizer: Tokenizer | None
+
+    @classmethod
+    def of(cls, target: Target) -> Self:
+        return cls(target.checkpoint.config, target.tokenizer)
 
     def prompt(self, index: int, given: Any, options: Options, label: str = "") -> Prompt:
         label = label or f"Input {index + 1}"

@@ -1,0 +1,81 @@
+"""How a drafter is named, costed and built. A new one subclasses `DraftConfig`."""
+
+import abc
+import weakref
+from collections.abc import Callable
+from typing import NamedTuple, Self, TypeAlias
+
+from speculative.decoding.costs import USUAL_ALPHA, Costs, Number, ScaledTime
+from speculative.decoding.protocols import Drafter
+from speculative.errors import Error
+from speculative.kernels import Backend
+from speculative.loading.checkpoint import Checkpoint
+from speculative.loading.target import Target
+from speculative.models.model import LoadedModel
+from speculative.timing import ModelTiming, PassTiming
+
+# `Checkpoint.load`, or a stand-in that gives shapes or constants in place of device arrays.
+Load: TypeAlias = Callable[[Checkpoint, Backend, int | None], LoadedModel]
+
+# By the target's id and the draft's name. An entry lasts as long as a drafter uses the model.
+_draft_models: weakref.WeakValueDictionary[tuple[int, str], LoadedModel]
+_draft_models = weakref.WeakValueDictionary()
+
+
+class DraftEstimate(NamedTuple):
+    costs: Costs
+    prefill: float = 0.0  # Seconds for each token of an input.
+    coverage: float = 1.0  # The share of blocks in which the drafter has a proposal.
+    bytes: float = 0.0  # Added to a device's memory.
+
+
+class DraftConfig(abc.ABC):
+    """A draft that has been checked against its target, and whose weights have not been read."""
+
+    name: str  # As `--draft` would give it.
+    shares_cache = False  # Whether the drafter writes to the target's KV cache.
+
+    @classmethod
+    def parse(cls, name: str, target: Target | None) -> Self | None:
+        """None if the name is not of this kind. By default a kind has one fixed `name`."""
+        return cls() if name == cls.name else None
+
+    @abc.abstractmethod
+    def estimate(self, target: ModelTiming) -> DraftEstimate: ...
+
+    @abc.abstractmethod
+    def build(self, target: LoadedModel, load: Load) -> Drafter: ...
+
+    @property
+    def checkpoints(self) -> tuple[Checkpoint, ...]:
+        """The models to load beside the target."""
+        return ()
+
+    @property
+    def beam_draft(self) -> "DraftConfig | None":
+        """The part that builds a bare `ModelDrafter`, which beam search and trees need."""
+        return None
+
+
+def shared_model(target: LoadedModel, name: str, make: Callable[[], LoadedModel]) -> LoadedModel:
+    """Drafters of one target load a model that they have in common only once."""
+    key = id(target), name
+    if (model := _draft_models.get(key)) is None:
+        model = _draft_models[key] = make()
+        weakref.finalize(target, _draft_models.pop, key, None)  # Its id may be reused.
+    return model
+
+
+def costs_against(
+    target: PassTiming, draft: float | Callable[[Number], Number], alpha: float = USUAL_ALPHA
+) -> Costs:
+    """`draft` is the paper's c, or gives the seconds to draft a token for a batch size."""
+    time = draft if callable(draft) else ScaledTime(target.decoding, draft)
+    return Costs(target.decoding, time, alpha, target.skips_unused)
+
+
+def other_vocabulary(name: str, target: Target) -> Error:
+    return Error(
+        f"The draft {name} has another tokenizer than the target {target.checkpoint.name}; choose "
+        "a draft with the same vocabulary, or self."
+    )

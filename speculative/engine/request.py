@@ -1,0 +1,94 @@
+"""A request to the scheduler, and the completions that come back."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from speculative.decoding.beam_loop import BeamState
+from speculative.decoding.state import DRAFT, State
+from speculative.errors import Error
+from speculative.options import CONTINUATION_TOKENS, Options
+
+
+class Prompt(NamedTuple):
+    index: int  # type: ignore[assignment]  # Among the inputs; it seeds the row.
+    tokens: list[int]
+    truncated: bool
+    forced: Sequence[int] = ()  # The start of the output.
+    default_limit: int = CONTINUATION_TOKENS
+    continues: bool = False  # Whether the output goes on from text, and so keeps its first space.
+    overlap: int = 0  # Characters of the input's end that are in the first forced token.
+
+    def limit(self, options: Options) -> int:
+        """On its new tokens."""
+        return options.max_new_tokens or self.default_limit
+
+
+class Hypothesis(NamedTuple):
+    tokens: list[int]
+    score: float
+    stopped: bool
+
+
+class Completion(NamedTuple):
+    """What has been generated for one prompt, or for one of its samples."""
+
+    tokens: list[int]
+    calls: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    stopped: bool = False  # By a stop token or a stop string.
+    origin: list[int] | None = None  # See `State.origin`.
+    measures: np.ndarray | None = None  # For each token, such as its log-probability.
+    beams: list[Hypothesis] | None = None  # Best first.
+    cut_short: bool = False  # Whether the length limit ended a beam search early.
+    seconds: float = 0.0  # Its share of the batch's time, by tokens.
+    draft: str = "none"
+
+
+@dataclasses.dataclass(eq=False)
+class Request:
+    """The scheduler fills in a completion for each sample, or the error that ended one."""
+
+    prompt: Prompt
+    options: Options
+    error: Error | None = None
+
+    def __post_init__(self) -> None:
+        self.completions = [Completion([])] * self.options.samples
+        self.unfinished = self.options.samples
+
+    @property
+    def limit(self) -> int:
+        return self.prompt.limit(self.options)
+
+    @property
+    def is_finished(self) -> bool:
+        return not self.unfinished
+
+
+def read_completion(
+    view: State | BeamState, row: int, gamma: int, seconds: float, draft: str
+) -> Completion:
+    """From a state that is on the host."""
+    view = jax.tree.map(lambda array: array[row], view)
+    calls, output = int(view.calls), slice(view.start, view.length)
+    if isinstance(view, State):
+        origin = view.origin[output].tolist()
+        counts = calls, int(view.drafted), origin.count(DRAFT)
+        measures = None if view.measures is None else view.measures[output]
+        tokens, stopped = view.tokens[output].tolist(), bool(view.stopped)
+        return Completion(tokens, *counts, stopped, origin, measures, seconds=seconds, draft=draft)
+
+    best = view.search.finished if view.search.finished.lengths.any() else view.search.live
+    beams = [
+        Hypothesis(text[view.start :][:length].tolist(), float(score), bool(stopped))
+        for text, score, length, stopped in zip(*best, strict=True)
+    ][::-1]
+    steps_saved = int(view.length - view.start) - calls  # A search counts steps, and not tokens.
+    counts = calls, calls * gamma, steps_saved
+    search = {"beams": beams, "cut_short": bool(view.cut_short), "seconds": seconds, "draft": draft}
+    return Completion(beams[0].tokens, *counts, beams[0].stopped, **search)  # type: ignore[arg-type]
