@@ -47,8 +47,8 @@ _CHECKS: dict[str, dict[str, Any]] = {
 }
 
 
-def random_model(stored: Checkpoint, backend: Backend, bits: int | None = None) -> LoadedModel:
-    abstract = stored.abstract(backend)
+def random_model(checkpoint: Checkpoint, backend: Backend, bits: int | None = None) -> LoadedModel:
+    abstract = checkpoint.abstract(backend)
     params = {
         name: _filler(like.shape, like.dtype, like.sharding)(seed)  # type: ignore[union-attr]
         for seed, (name, like) in enumerate(abstract.params.items())

@@ -117,12 +117,15 @@ def _complete(
     config: str,
 ) -> "Json":
     """Adds the missing records, and gives the figures that need the models."""
-    from speculative.evaluation import auto_draft, evaluating, provenance
+    from speculative.evaluation import evaluating, provenance
     from speculative.generator import load_generators
 
     draft, name = load["draft"], load["target"]
-    if draft == "auto":
-        draft = auto_draft.chosen_in(folder.manifest, name)
+    if draft == "auto":  # Its choice can change, and a run keeps the one that it began with.
+        is_first_release = folder.manifest.get("unverified")
+        draft = folder.manifest.get(
+            "draft", format_1.default_draft(name) if is_first_release else draft
+        )
     if isinstance(draft, str) and draft != "auto":
         folder.require_models(provenance.of_draft(draft, name))
     left = len(dataset.examples) - len(records)

@@ -11,7 +11,7 @@ from speculative.decoding.loop import Decoder
 from speculative.decoding.protocols import Drafter
 from speculative.decoding.sampling import Sampling
 from speculative.decoding.state import BatchInputs, State
-from speculative.decoding.verifying import verify
+from speculative.decoding.verifiers import verify
 
 
 class OverlapDecoder(struct.PyTreeNode):

@@ -9,9 +9,8 @@ from flax import struct
 from jaxtyping import Array, PyTree
 
 from speculative.decoding.processors import History, Logits, Processor
-from speculative.decoding.protocols import Inputs, Model, Tree
+from speculative.decoding.protocols import Inputs, Model, Tree, Verdict, Verifier
 from speculative.decoding.snapshots import snapshot
-from speculative.decoding.verifiers import Verdict, Verifier
 from speculative.errors import Error
 
 T = TypeVar("T")

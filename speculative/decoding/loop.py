@@ -14,7 +14,7 @@ from speculative.decoding.protocols import Drafter, Model, Proposal, needs_state
 from speculative.decoding.rules import Fault, Rules
 from speculative.decoding.sampling import Sampling
 from speculative.decoding.state import DRAFT, REPLACED, TARGET, BatchInputs, State, prefill
-from speculative.decoding.verifying import Outcome, verify
+from speculative.decoding.verifiers import Outcome, verify
 
 UNLIMITED = 2**31 - 1  # Blocks.
 

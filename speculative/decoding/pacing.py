@@ -37,8 +37,8 @@ class AcceptanceStats(NamedTuple):
     def calibrated(self, reach: Array | float, tokens: Array | int) -> Float[Array, " batch"]:
         """The chance that so many tokens are accepted, if their confidences multiply to `reach`.
 
-        An overconfident drafter is marked down for each token, and a timid one has its doubt
-        scaled to the rejections that it really met.
+        It calibrates the draft's confidence to the observed acceptance rate: down for each token if
+        the draft is overconfident, and up if it doubts more than it is rejected.
         """
         markdown = (self.accepted + _PRIOR_TOKENS) / (self.confidence_sum + _PRIOR_TOKENS)
         doubt = (self.tried - self.accepted + 1) / (self.tried - self.confidence_sum + 1)

@@ -6,10 +6,13 @@ constants. Every array in the state that they return has the batch as its first 
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
+
+Verdict: TypeAlias = tuple[Int[Array, ""], Float[Array, " vocab"]]
+Verifier: TypeAlias = Callable[..., Verdict]  # See `verifiers.py`.
 
 
 class Inputs(NamedTuple):

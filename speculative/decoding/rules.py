@@ -9,8 +9,8 @@ from jaxtyping import Array, Bool, Int
 
 from speculative.decoding.phrases import Phrases
 from speculative.decoding.processors import History, Logits, Processor
+from speculative.decoding.protocols import Verifier
 from speculative.decoding.sampling import Sampling
-from speculative.decoding.verifiers import Verifier
 
 _BANNED = -1e30  # A logit below this stands for −inf, which is legal.
 

@@ -21,9 +21,9 @@ from speculative.drafters.config import (
     DraftEstimate,
     Load,
 )
+from speculative.drafters.draft_cache import DraftCache
 from speculative.drafters.model import ModelDraftConfig, ModelDrafter
 from speculative.drafters.quantized import SelfDraftConfig
-from speculative.drafters.reading import DraftCache
 from speculative.drafters.stepwise import Chain, wants_first
 from speculative.loading.checkpoint import Checkpoint
 from speculative.models.model import LoadedModel

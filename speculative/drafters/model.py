@@ -17,7 +17,7 @@ from speculative.drafters.config import (
     other_vocabulary,
     shared_model,
 )
-from speculative.drafters.reading import DraftCache
+from speculative.drafters.draft_cache import DraftCache
 from speculative.drafters.stepwise import Chain, draft_stepwise, wants_first
 from speculative.drafters.tree import grow_tree
 from speculative.errors import Error

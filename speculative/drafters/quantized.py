@@ -1,4 +1,4 @@
-"""`self`: the target's own decoder, with its matrices rounded to 8 or 4 bits."""
+"""`self`: the target's own decoder, with its matrices quantized to 8 or 4 bits."""
 
 from typing import NamedTuple, Self
 

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from speculative.decoding import rows, trees
 from speculative.decoding.protocols import Context, Model, Proposal
 from speculative.decoding.sampling import top_k
-from speculative.drafters.reading import DraftCache
+from speculative.drafters.draft_cache import DraftCache
 from speculative.drafters.stepwise import wants_first
 
 _SHARPNESS = 1.0  # A model's first choices are right more often than their probabilities say.

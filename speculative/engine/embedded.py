@@ -36,13 +36,13 @@ def _stop_on_fault(fault: Array) -> None:
 
 
 @functools.lru_cache(maxsize=2)
-def read_constants(stored: Checkpoint, backend: Backend, bits: int | None) -> LoadedModel:
+def read_constants(checkpoint: Checkpoint, backend: Backend, bits: int | None) -> LoadedModel:
     """A draft's weights, to be built into a program that has no argument for them."""
-    if (size := bytes_per_device(stored.config, backend)) > _LARGEST_CONSTANTS:
+    if (size := bytes_per_device(checkpoint.config, backend)) > _LARGEST_CONSTANTS:
         raise Error(
-            f"The draft {stored.name} takes {size / 1e9:.1f} GB, and T5X's program can hold "
+            f"The draft {checkpoint.name} takes {size / 1e9:.1f} GB, and T5X's program can hold "
             f"{_LARGEST_CONSTANTS / 1e9} GB; use a smaller draft, or `speculative evaluate`."
         )
     # In a thread of its own, because this one is tracing.
     with ThreadPoolExecutor(1) as pool:
-        return jax.device_get(pool.submit(stored.load, backend).result())
+        return jax.device_get(pool.submit(checkpoint.load, backend).result())

@@ -100,7 +100,7 @@ class Backend:
         return xla.filled_cache(keys, values, self.cache_dtype, self.platform, self.layout)
 
     def matrix_store(self, bits: int | None = None) -> Callable[[np.ndarray], Matrix]:
-        """Copies [in, out] matrices to one device, in `float_dtype` or rounded to `bits`.
+        """Copies [in, out] matrices to one device, in `float_dtype` or quantized to `bits`.
 
         It may be called from several threads.
         """

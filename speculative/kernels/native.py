@@ -66,7 +66,7 @@ def linear(
     residual: Array | None,
 ) -> Sequence[Array]:
     if len({min(weight.bits, 16) for weight in weights}) > 1:
-        raise ValueError("Matrices that share a pass must be rounded alike, or not at all.")
+        raise ValueError("Matrices that share a pass must be quantized alike, or not at all.")
     with_output = weights[:1] if gated else weights
     outputs = [_floats(*x.shape[:2], weight.columns) for weight in with_output]
     matrices = [(w.panels, bias) for w, bias in zip(weights, biases, strict=True)]

@@ -55,7 +55,7 @@ def is_bfloat16(matrix: np.ndarray) -> bool:
 
 
 def pack(matrix: np.ndarray, bits: int | None = None) -> PackedMatrix:
-    """An [in, out] matrix rounded to 16, 8 or 4 bits, else in the fewest that lose nothing."""
+    """An [in, out] matrix quantized to 16, 8 or 4 bits, else in the fewest that lose nothing."""
     if matrix.dtype != jnp.bfloat16:
         matrix = np.asarray(matrix, np.float32)
     matrix = np.require(matrix, requirements=["ALIGNED"])

@@ -1,4 +1,4 @@
-"""Rounds the XLA back end's matrices to 8 or 4 bits, on the devices that hold them."""
+"""Quantizes the XLA back end's matrices to 8 or 4 bits, on the devices that hold them."""
 
 import functools
 import math
@@ -36,8 +36,8 @@ def quantize(matrix: Array | QuantizedMatrix, bits: int) -> QuantizedMatrix:
 def first_columns(matrix: Array | QuantizedMatrix, count: int) -> Array | QuantizedMatrix:
     def cut(array: Array) -> Array:
         program = jax.jit(lambda whole: whole[:, :count], out_shardings=_mesh_sharding(array))
-        is_outline = isinstance(array, jax.ShapeDtypeStruct)
-        return program.eval_shape(array) if is_outline else program(array)
+        is_abstract = isinstance(array, jax.ShapeDtypeStruct)
+        return program.eval_shape(array) if is_abstract else program(array)
 
     return jax.tree.map(cut, matrix)
 

@@ -23,7 +23,7 @@ _READERS = 2  # Reading overlaps packing. More would only hold more tensors at o
 def read_params(
     label: str, config: Config, tensors: Mapping[str, Tensor], backend: Backend, bits: int | None
 ) -> Params:
-    """With `bits`, each matrix is rounded as it is read, so the floats are never all in memory."""
+    """With `bits`, each matrix is quantized as it is read, so not all floats are in memory."""
 
     def place(name: str) -> Matrix:
         parameter, tensor, own_bits = (
@@ -34,7 +34,7 @@ def read_params(
         if backend.layout is None:
             return _place_whole(parameter, tensor, backend, own_bits)
         shards = _place_shards(_float_shape(parameter, backend), tensor)
-        return jax.block_until_ready(_rounded(shards, parameter, own_bits))
+        return jax.block_until_ready(_quantized(shards, parameter, own_bits))
 
     params = {}
     pool = ThreadPoolExecutor(_READERS)
@@ -52,7 +52,7 @@ def read_params(
 def abstract_params(config: Config, backend: Backend, bits: int | None) -> Params:
     """Shapes in place of XLA's weights, which is enough to compile for."""
     return {
-        name: _rounded(_float_shape(parameter, backend), parameter, _bits(name, backend, bits))
+        name: _quantized(_float_shape(parameter, backend), parameter, _bits(name, backend, bits))
         for name, parameter in config.parameters.items()
     }
 
@@ -63,13 +63,13 @@ def _float_shape(parameter: Parameter, backend: Backend) -> jax.ShapeDtypeStruct
 
 
 def _bits(name: str, backend: Backend, draft_bits: int | None) -> int | None:
-    """What that matrix is rounded to, if it is. An int8 target must stay close to its floats."""
+    """What that matrix is quantized to, if it is. An int8 target must stay close to its floats."""
     return draft_bits or (
         backend.integer_bits and quantized_bits(name, backend.integer_bits, backend)
     )
 
 
-def _rounded(floats: Any, parameter: Parameter, bits: int | None) -> Matrix:
+def _quantized(floats: Any, parameter: Parameter, bits: int | None) -> Matrix:
     return kernels.quantize(floats, bits) if bits and parameter.kind == "matrix" else floats
 
 

@@ -1,4 +1,4 @@
-"""Keeps the native kernels' rounded weights on disk, from where they load several times as fast."""
+"""Keeps the native kernels' quantized weights on disk, where they load several times as fast."""
 
 import contextlib
 import json

@@ -40,7 +40,7 @@ def draft_backend(config: Config, backend: Backend) -> Backend:
 
 
 def float_dtype(parameter: Parameter, backend: Backend) -> np.dtype:
-    """Its type on XLA, before any rounding to integers."""
+    """Its type on XLA, before any quantization."""
     return jnp.dtype("float32" if parameter.kind == "vector" else backend.float_dtype)
 
 

@@ -33,7 +33,7 @@ class LoadedModel:
 
     @property
     def vocab_size(self) -> int:
-        """Of its logits. With a shortlist it can read more ids than that."""
+        """Of its logits. After `truncate_vocab` it can read more ids than that."""
         return kernels.matrix_shape(self.params[OUTPUT])[1]
 
     @property
@@ -126,7 +126,7 @@ class LoadedModel:
 
     def quantize(self, bits: int) -> Self:
         """A draft that can work on this model's state: the matrices that a step reads are
-        rounded to 8 or 4 bits, and all else is shared."""
+        quantized to 8 or 4 bits, and all else is shared."""
         matrices = {
             name: kernels.quantize(matrix, quantized_bits(name, bits, self.backend))
             for name, matrix in self._step_matrices().items()

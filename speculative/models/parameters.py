@@ -91,7 +91,7 @@ def under(params: Params, prefix: str) -> Params:
 
 
 def quantized_bits(name: str, bits: int, backend: Backend) -> int:
-    """For a matrix of a model that is rounded to `bits`, and should stay close to itself.
+    """For a matrix of a model that is quantized to `bits`, and should stay close to itself.
 
     Integer products round their input too, and the output matrix's has outliers a hundred times
     its median. Twice the bits there take two thirds off the error in Flan-T5-large's logits.

@@ -16,7 +16,7 @@ from speculative.decoding.acceptance import OverlapDecoder
 from speculative.decoding.protocols import Drafter, Inputs, Proposal, needs_states
 from speculative.decoding.rules import Rules
 from speculative.decoding.state import State
-from speculative.decoding.verifying import Outcome, verify
+from speculative.decoding.verifiers import Outcome, verify
 from speculative.engine import shapes
 from speculative.engine.request import Prompt
 from speculative.generator import Generator

@@ -36,7 +36,7 @@ _AMD = _Core(
 )
 _SLOWEST = "avx2"  # Stands in for the instruction sets that were never timed.
 _DOT_PRODUCT_GAIN = 2  # Assumed for VNNI and NEON, which take one instruction in place of two.
-# XLA widens rounded weights before each product, and its products on a few rows are slow.
+# XLA dequantizes weights before each product, and its products on a few rows are slow.
 _XLA_MULTIPLY_ADDS = {32: 7e9, 16: 1.2e9, 8: 0.6e9, 4: 0.6e9}
 _CORES_THAT_FILL_THE_BUS = 4  # On a laptop, more cores add arithmetic and no bandwidth.
 

@@ -3,7 +3,7 @@
 from speculative.hardware.profiles.profile import Profile
 
 # An A100's data sheet gives 1,555 GB/s, and 156 (bfloat16) or 9.7 (float32) T multiply-adds/s.
-# Rounded weights are widened to bfloat16. The overheads are guesses at a kernel's launch.
+# Quantized weights are dequantized to bfloat16. The overheads are guesses at a kernel's launch.
 PROFILE = Profile(
     bandwidth=1555e9,
     multiply_adds={32: 9.7e12, 16: 156e12, 8: 156e12, 4: 156e12},

@@ -38,7 +38,7 @@ def profile(device_kind: str) -> Profile:
     multiply_adds = chip.operations / 2 / chip.devices
     return Profile(
         bandwidth=chip.bandwidth / chip.devices,
-        # Rounded weights are widened to bfloat16 inside the product.
+        # Quantized weights are dequantized to bfloat16 inside the product.
         multiply_adds={32: multiply_adds / _FLOAT32_PASSES}
         | dict.fromkeys((16, 8, 4), multiply_adds),
         call_seconds=chip.call_seconds,

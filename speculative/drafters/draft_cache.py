@@ -1,4 +1,4 @@
-"""Keeps a draft model's cache in step with a text that the target may roll back."""
+"""Keeps a draft model's KV cache in step with a text that the target may roll back."""
 
 from typing import NamedTuple, Self
 
@@ -45,7 +45,7 @@ class DraftCache(NamedTuple):
     def read(
         self, model: Model, end: Array, active: Bool[Array, " batch"], width: int, last_only: bool
     ) -> tuple[Array, Self]:
-        """The logits after each unseen token before `end`, of which there are at most `width`."""
+        """The logits after each uncached token before `end`, of which there are at most `width`."""
         count, tokens = (
             jnp.where(active, end - self.num_cached, 0),
             rows.read(self.text, self.num_cached, width),
