@@ -7,7 +7,9 @@ import logging
 import os
 import signal
 import sys
+import threading
 from collections.abc import Sequence
+from typing import Any
 
 import speculative
 from speculative.errors import Error, first_line, logger, printable, shortened
@@ -23,6 +25,7 @@ COMMANDS = {
     "ngram": "Count a unigram or bigram drafter from a text file.",
 }
 _OUT_OF_MEMORY = "Out of memory; use a smaller model, batch_size or max_input_tokens."
+_SIGNAL_DELAY_SECONDS = 0.05
 _LONGEST_MESSAGE = 1000  # Characters.
 
 
@@ -32,6 +35,18 @@ class _Terminated(KeyboardInterrupt):
 
 def _terminate(*_: object) -> None:
     raise _Terminated
+
+
+def _repeat_lost_signal(unraisable: Any) -> None:
+    """Python drops an exception that is raised in a garbage collector's callback, and JAX has one.
+
+    A signal that arrives during a collection is handled just there.
+    """
+    if not isinstance(unraisable.exc_value, KeyboardInterrupt):
+        sys.__unraisablehook__(unraisable)
+        return
+    number = signal.SIGTERM if isinstance(unraisable.exc_value, _Terminated) else signal.SIGINT
+    threading.Timer(_SIGNAL_DELAY_SECONDS, os.kill, (os.getpid(), number)).start()
 
 
 class _Messages(logging.Handler):
@@ -48,6 +63,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail("Standard output is closed; send it to a file, or to /dev/null.")
     if argv is None:  # A program that calls this keeps its own handler.
         signal.signal(signal.SIGTERM, _terminate)
+        sys.unraisablehook = _repeat_lost_signal
     status = _run(argv)
     if status and argv is None:
         # An orderly exit would wait for a running loop, or for hosts that are waiting for this one.

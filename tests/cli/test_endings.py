@@ -41,6 +41,7 @@ def test_an_interruption_prints_the_finished_batches_in_their_places(
 def test_a_signal_leaves_whole_lines_and_no_traceback(folders, tmp_path, status):
     (tmp_path / "in.txt").write_text("a fox\n" * 100_000)
     flags = "--target", folders.t5, "--draft=none", "--json", "--input", tmp_path / "in.txt"
+    flags += ("--max_new_tokens=256",)
     # A job in the background inherits an ignored Ctrl-C.
     command = processes.after("import signal as s; s.signal(s.SIGINT, s.default_int_handler)")
     process = processes.start(*command, "generate", *flags)
@@ -52,6 +53,27 @@ def test_a_signal_leaves_whole_lines_and_no_traceback(folders, tmp_path, status)
     assert process.wait(120) == status
     endings = {130: "error: Interrupted.\n", 143: "error: Terminated.\n", 141: ""}
     assert re.sub(r".*Decoding.*\n", "", process.stderr.read()) == endings[status]
+
+
+SIGNAL_IN_A_COLLECTION = """
+import gc, signal, sys, time
+from speculative.cli import main
+
+def work(argv):
+    gc.callbacks.append(lambda *_: gc.callbacks.clear() or signal.raise_signal(int(sys.argv[1])))
+    gc.collect()
+    time.sleep(20)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+main._dispatch = work
+sys.exit(main.main())
+"""
+
+
+@pytest.mark.parametrize("number", [2, 15], ids=["ctrl-c", "sigterm"])
+def test_a_signal_during_garbage_collection_is_not_lost(number):
+    _, err = processes.run("-c", SIGNAL_IN_A_COLLECTION, number, status=128 + number)
+    assert err.startswith("error: ") and err.count("\n") == 1
 
 
 @pytest.mark.slow

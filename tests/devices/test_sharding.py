@@ -7,7 +7,7 @@ from speculative import Error
 from speculative.loading import placement as hardware
 from tests import processes, tiny
 
-SAMPLED = {"temperature": 1.0, "max_new_tokens": 16, "gamma": 3, "batch_size": 8}
+SAMPLED = {"temperature": 1.0, "max_new_tokens": 16, "gamma": 3, "batch_size": 8, "seed": 0}
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def test_a_process_reads_its_devices_shards_in_one_go(folders):
         ("wide", "t5_draft", {"num_beams": 2, "gamma": 2, "max_new_tokens": 12}),
         ("wide", "wide", SAMPLED | {"temperature": 0, "max_new_tokens": 140}),  # It must grow.
         ("t5", "t5_draft", SAMPLED | {"batch_size": 3}),  # Neither heads nor rows divide.
-        ("gpt2", "gpt2_draft", SAMPLED),
+        ("gpt2", "gpt2_draft", SAMPLED | {"max_input_tokens": 47}),
         ("llama", "llama_draft", SAMPLED),
         ("wide", "copy,self", SAMPLED),
         ("wide", "t5_draft", SAMPLED | {"draft_nodes": 7}),
