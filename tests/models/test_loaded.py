@@ -165,6 +165,6 @@ def test_a_loop_of_steps_never_copies_the_cache(folders, name, kernels):
 
     state = jax.eval_shape(lambda: prefilled(model, 300))
     text = jax.jit(steps, donate_argnums=1).lower(model, state).compile().as_text()
-    for array in (state.own[0].keys, state.own[0].values):
+    for array in (state.self_attention[0].keys, state.self_attention[0].values):
         shape = re.escape(f"f32[{','.join(map(str, array.shape))}]")
         assert re.search(shape, text) and not re.search(rf"= {shape}\S* copy\(", text)
