@@ -16,11 +16,7 @@ from speculative.decoding import drafting, pacing, rows
 from speculative.decoding.costs import USUAL_ALPHA, Costs, Number
 from speculative.decoding.pacing import AcceptanceStats
 from speculative.decoding.protocols import Context, Drafter, Draw, Inputs, Proposal, needs_states
-from speculative.drafters.config import (
-    DraftConfig,
-    DraftEstimate,
-    Load,
-)
+from speculative.drafters.config import DraftConfig, DraftEstimate, Load
 from speculative.drafters.draft_cache import DraftCache
 from speculative.drafters.model import ModelDraftConfig, ModelDrafter
 from speculative.drafters.quantized import SelfDraftConfig
@@ -99,12 +95,12 @@ class Cascade(struct.PyTreeNode):
         first = (jnp.int32(0), chain, active, jnp.zeros_like(length))
         _, chain, _, accepted = jax.lax.while_loop(lambda carry: carry[2].any(), check, first)
         # The cache is right up to the middle model's latest token, which it has not read.
-        seen = jnp.minimum(cached.num_cached, context.length + chain.count - 1)
+        num_cached = jnp.minimum(cached.num_cached, context.length + chain.count - 1)
         tried = jnp.minimum(guesses.count, accepted + 1)
         stats = rows.select(
             active, state.stats.update(tried, accepted, guesses.confidence), state.stats
         )
-        return chain, _State(inner_state, cached._replace(num_cached=seen), stats)
+        return chain, _State(inner_state, cached._replace(num_cached=num_cached), stats)
 
     def _inner_context(
         self, context: Context, chain: Chain, active: Array, stats: AcceptanceStats

@@ -9,12 +9,7 @@ from jaxtyping import Array, Int, PyTree
 
 from speculative.decoding import rows, trees
 from speculative.decoding.protocols import Context, Drafter, Inputs, Proposal, cost_of, needs_states
-from speculative.drafters.config import (
-    DraftConfig,
-    DraftEstimate,
-    Load,
-    costs_against,
-)
+from speculative.drafters.config import DraftConfig, DraftEstimate, Load, costs_against
 from speculative.loading.checkpoint import Checkpoint
 from speculative.models.model import LoadedModel
 from speculative.timing import ModelTiming

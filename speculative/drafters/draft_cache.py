@@ -46,9 +46,7 @@ class DraftCache(NamedTuple):
         self, model: Model, end: Array, active: Bool[Array, " batch"], width: int, last_only: bool
     ) -> tuple[Array, Self]:
         """The logits after each uncached token before `end`, of which there are at most `width`."""
-        count, tokens = (
-            jnp.where(active, end - self.num_cached, 0),
-            rows.read(self.text, self.num_cached, width),
-        )
+        count = jnp.where(active, end - self.num_cached, 0)
+        tokens = rows.read(self.text, self.num_cached, width)
         logits, cache = model.score(self.cache, tokens, self.num_cached, count, last_only=last_only)
         return logits, self._replace(cache=cache, num_cached=self.num_cached + count)

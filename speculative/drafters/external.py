@@ -8,12 +8,7 @@ from jaxtyping import PyTree
 from speculative.decoding import checks
 from speculative.decoding.protocols import Context, Drafter, Inputs, Proposal, cost_of, needs_states
 from speculative.drafters.cascade import Cascade
-from speculative.drafters.config import (
-    DraftConfig,
-    DraftEstimate,
-    Load,
-    costs_against,
-)
+from speculative.drafters.config import DraftConfig, DraftEstimate, Load, costs_against
 from speculative.drafters.model import ModelDrafter
 from speculative.errors import Error
 from speculative.models.model import LoadedModel

@@ -46,9 +46,7 @@ class SelfDraftConfig(DraftConfig):
         return DraftEstimate(costs_against(target, own.decoding, alpha), bytes=own.step_bytes)
 
     def build(self, target: LoadedModel, load: Load) -> ModelDrafter:
-        bits, cost = (
-            self.timing(ModelTiming.of(target)).bits,
-            self.estimate(ModelTiming.of(target)).costs.c,
-        )
+        timing = ModelTiming.of(target)
+        bits, cost = self.timing(timing).bits, self.estimate(timing).costs.c
         model = shared_model(target, self.name, lambda: target.quantize(bits).truncate_vocab())
         return ModelDrafter(model, cost, shares_cache=True, sharpness=_CLOSENESS[bits].sharpness)

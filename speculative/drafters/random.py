@@ -6,12 +6,7 @@ from jaxtyping import Array
 
 from speculative.decoding import rows
 from speculative.decoding.protocols import Context, Inputs, Proposal
-from speculative.drafters.config import (
-    DraftConfig,
-    DraftEstimate,
-    Load,
-    costs_against,
-)
+from speculative.drafters.config import DraftConfig, DraftEstimate, Load, costs_against
 from speculative.drafters.stepwise import STEP_OVERHEAD, Chain, draft_stepwise
 from speculative.models.model import LoadedModel
 from speculative.timing import ModelTiming
