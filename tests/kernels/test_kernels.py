@@ -79,7 +79,7 @@ def test_several_matrices_in_one_pass():
     found = kernels.linear(x, list(map(pack, matrices)), np.int32([3]))
     for y, matrix in zip(found, matrices, strict=True):
         assert_rows_close(y, x @ matrix, [3])
-    with pytest.raises(ValueError, match="rounded alike"):
+    with pytest.raises(ValueError, match="quantized alike"):
         kernels.linear(x, [pack(matrices[0]), pack(matrices[0], 8)], np.int32([3]))
 
 

@@ -9,8 +9,8 @@ from speculative import kernels as operations
 from speculative.decoding.protocols import Inputs, Tree
 from speculative.kernels import Backend
 from speculative.loading.names import open_checkpoint
+from speculative.models import layers
 from speculative.models import model as loaded
-from speculative.models import t5
 from speculative.models.model import PREFILL_CHUNK, LoadedModel
 from speculative.models.parameters import OUTPUT
 from tests import tiny
@@ -83,7 +83,7 @@ def test_a_long_prompt_is_read_in_pieces_to_the_same_effect(folders, kernels):
 
 @pytest.mark.slow
 def test_a_long_source_is_read_in_pieces_to_the_same_effect(folders, monkeypatch):
-    monkeypatch.setattr(t5, "_QUERIES_AT_ONCE", 23)
+    monkeypatch.setattr(layers, "_QUERIES_AT_ONCE", 23)
     inputs = Inputs(TOKENS[:, :69], np.int32([69, 30]), TOKENS[:, :1], ZERO + 1)
     models = [tiny.network(folders.t5, kernels) for kernels in BOTH]
     np.testing.assert_allclose(*(first_logits(m, prefill(m, inputs, 4)) for m in models), atol=1e-3)
