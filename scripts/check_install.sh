@@ -31,6 +31,7 @@ translate
 HF_HUB_OFFLINE=1 translate
 # As T5X's programs find the adapter's gin file.
 venv/bin/python -c '
+import importlib.util  # Gin uses it without importing it.
 from gin import resource_reader as reader
 path = "speculative/configs/t5x/speculative.gin"
 assert reader.system_path_file_exists(path) and reader.system_path_reader(path).read()'
