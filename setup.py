@@ -31,7 +31,7 @@ setup(
     package_dir={"speculative": "speculative", "speculative.configs": "configs"},
     package_data={
         "speculative": ["py.typed"],
-        "speculative.kernels": ["csrc/*"],
+        "speculative.kernels.native": ["csrc/*"],
         "speculative.configs": ["*/*.gin"],
         "speculative.reproduction": ["paper/*.csv", "*.txt"],
     },

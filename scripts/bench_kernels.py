@@ -18,8 +18,10 @@ import numpy as np
 
 from speculative import kernels
 from speculative.hardware import host
-from speculative.kernels import Backend, KVCache, Matrix, Norm, Span, build, packing
+from speculative.kernels import KVCache, Matrix, NativeBackend, Norm, Span
+from speculative.kernels.native import build, packing
 
+_BACKEND = NativeBackend()
 _BEYOND_CACHES = 384 << 20  # Bytes.
 _HEADS, _HEAD_SIZE, _ATTENTION_LAYERS = 16, 64, 24  # As in t5-large.
 
@@ -88,7 +90,7 @@ def make_layers(shape: Shape, bits: int) -> list[list[Matrix]]:
 
 @jax.jit
 def products(layers: Sequence[Sequence[Matrix]], x: jax.Array, count: jax.Array) -> jax.Array:
-    linear = functools.partial(kernels.linear, count=count)
+    linear = functools.partial(_BACKEND.linear, count=count)
     norm = Norm(jax.numpy.ones(x.shape[-1]), 1e-6)
     for layer in layers:
         (x,) = linear(linear(x, layer[:3], norm=norm)[0], layer[3:4], residual=x)
@@ -123,14 +125,14 @@ def report_products(name: str, bits: int, rows: Sequence[int], limits: Limits) -
 @jax.jit
 def attentions(x: jax.Array, caches: Sequence[KVCache], span: Span, length: jax.Array) -> jax.Array:
     for cache in caches:
-        x = kernels.attend(x, cache, span, length=length, bias=jax.numpy.ones((_HEADS, 257)))
+        x = _BACKEND.attend(x, cache, span, length=length, bias=jax.numpy.ones((_HEADS, 257)))
     return x
 
 
 def report_attention(batch: int, queries: int, keys: int, limits: Limits) -> None:
     shape, length = (batch, keys, _HEADS, _HEAD_SIZE), np.full(batch, keys)
     x = np.random.default_rng(0).standard_normal(shape, np.float32) / 8
-    caches = [jax.jit(Backend(True).fill_cache)(x, x, length) for _ in range(_ATTENTION_LAYERS)]
+    caches = [jax.jit(_BACKEND.fill_cache)(x, x, length) for _ in range(_ATTENTION_LAYERS)]
     span = Span(jax.numpy.zeros(batch, int), jax.numpy.full(batch, queries))
     operands = jax.device_put((x[:, :queries], caches, span, length))
     rate = 2 * x.size * len(caches) / best_seconds(lambda: attentions(*operands))

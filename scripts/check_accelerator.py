@@ -26,7 +26,7 @@ from speculative.engine.request import Prompt
 from speculative.evaluation import provenance
 from speculative.generator import Generator
 from speculative.hardware.tpus import CHIPS
-from speculative.kernels import Backend, quantize
+from speculative.kernels import Backend, XlaBackend, quantize
 from speculative.loading import placement
 from speculative.loading.checkpoint import Checkpoint
 from speculative.loading.names import open_checkpoint
@@ -50,7 +50,7 @@ _CHECKS: dict[str, dict[str, Any]] = {
 
 
 def random_model(checkpoint: Checkpoint, backend: Backend, bits: int | None = None) -> LoadedModel:
-    floats = Backend(dtype=backend.float_dtype, partitioner=backend.partitioner)
+    floats = XlaBackend(dtype=backend.float_dtype, partitioner=backend.partitioner)
     params, bits = {}, bits or backend.integer_bits
     for seed, (name, like) in enumerate(checkpoint.abstract(floats).params.items()):
         params[name] = _filler(like.shape, like.dtype, like.sharding)(seed)

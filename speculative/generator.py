@@ -59,7 +59,7 @@ def load(
         draft: The same, or "self", "copy", "random", "none", an n-gram file, "MODEL+copy", a
             cascade "A,B", a folder from `distill`, or a drafter object. "auto" chooses for the
             model and the device.
-        kernels: "auto", "native" or "xla".
+        kernels: "auto", "native" (a CPU's), "cuda" (an NVIDIA GPU's) or "xla".
         dtype: The target's precision: "float32" (default on a CPU or a T4), "bfloat16"
             (elsewhere) or "int8".
         vocabulary: A SentencePiece model, a tokenizer.json, or a Hugging Face name or folder, in
@@ -112,7 +112,7 @@ class Generator:
             is_default = True
         self.source, self.target, self.tokenizer = source, model, source.tokenizer
         self.policy = Policy(model, drafts, is_default, load, source.checkpoint.name)
-        self.programs = Programs(model.backend.partitioner, model.backend.native)
+        self.programs = Programs(model.backend)
         self.rules_builder = RulesBuilder(
             model.special, model.vocab_size, self.tokenizer, model.has_encoder
         )
@@ -247,7 +247,7 @@ class Generator:
 
     def first_batch(self, prompts: Sequence[Prompt], options: Options) -> Batch:
         """Under the first guess at its strategy, to compile or to profile. It is not run."""
-        control = functools.partial(controller.FirstGuess, self.policy)
+        control = functools.partial(controller.first_guess, self.policy)
         return self.scheduler(control).batch_for(prompts, options)
 
     def output_processor(self) -> OutputProcessor:

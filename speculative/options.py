@@ -25,7 +25,7 @@ from speculative.validation import (
 )
 
 VERIFIERS = ("coupled", "token", "block", "rejection")
-KERNELS = ("auto", "native", "xla")
+KERNELS = ("auto", "native", "cuda", "xla")
 DTYPES = ("float32", "bfloat16", "int8")
 MAX_GAMMA = 64
 MAX_BEAMS = 256

@@ -12,7 +12,6 @@ from jaxtyping import Array
 
 from speculative.decoding.costs import Number, PassTime
 from speculative.decoding.protocols import Inputs
-from speculative.hardware import profiles
 from speculative.hardware.profiles import Profile
 from speculative.kernels import Backend, matrix_bits
 from speculative.models.config import ModelCache, ModelConfig
@@ -40,9 +39,7 @@ Timed: TypeAlias = Mapping[tuple[ModelConfig, int], TimedPasses]  # By the model
 
 
 def profile_of(backend: Backend) -> Profile:
-    if backend.native:
-        return profiles.native_cpu()
-    return profiles.for_xla(backend.platform, backend.device.device_kind)
+    return backend.profile
 
 
 def roofline(reading: float, arithmetic: Number) -> Number:

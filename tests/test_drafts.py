@@ -11,7 +11,7 @@ from speculative.decoding.costs import Costs, PassTime
 from speculative.decoding.rules import Rules
 from speculative.drafters.config import DraftEstimate
 from speculative.drafters.external import ExternalDraftConfig
-from speculative.kernels import Backend
+from speculative.kernels import NativeBackend
 from speculative.loading import placement
 from speculative.loading.names import open_checkpoint
 from speculative.loading.target import Target
@@ -31,7 +31,7 @@ def slow(*values):
 
 
 def timing_of(target):
-    backend = Backend(native=True, dtype="float32")
+    backend = NativeBackend(dtype="float32")
     return ModelTiming(open_checkpoint(target).config, backend, 16 if target == "t5_large" else 32)
 
 
@@ -169,6 +169,6 @@ def test_a_draft_that_was_saved_again_is_read_again(folders, load, tmp_path, mon
 def test_a_native_draft_is_counted_in_int8_whatever_the_target_s_dtype(folders):
     config = open_checkpoint(folders.t5).config
     for dtype in ("float32", "bfloat16", "int8"):
-        backend = Backend(native=True, dtype=dtype)
+        backend = NativeBackend(dtype=dtype)
         alone, pair = (placement.weight_bytes(config, d, backend) for d in ([], [config]))
         assert pair - alone >= sum(math.prod(p.shape) for p in config.parameters.values())

@@ -72,7 +72,7 @@ DRAFT = (
     *of_options("draft"),
 )
 HARDWARE = (
-    text("kernels", "auto (default), native or xla."),
+    text("kernels", "auto (default), native, cuda or xla."),
     text("dtype", "The target's precision: float32 (default on a CPU), bfloat16 or int8."),
     whole("model_parallel", "Devices that share one copy of the target. Default: chosen to fit."),
 )

@@ -169,7 +169,8 @@ def _fill(
             "Resuming %s after %.1f min.", workspace.location, workspace.progress.seconds / 60
         )
     if workspace.progress.writing_seconds is None:
-        if backend.native:  # An int8 target writes nearly the same text, over twice as fast.
+        # With integer products, an int8 target writes nearly the same text over twice as fast.
+        if backend.rounds_activations:
             how = how | {"dtype": how.get("dtype") or "int8"}
         _write(workspace, target, student, options, prompts, how, seconds)
     objective = Objective(student, training_backend(student.config, backend), options.temperature)

@@ -17,7 +17,7 @@ from speculative.decoding import rows
 from speculative.distillation import scores
 from speculative.distillation.batches import TrainingBatch
 from speculative.distillation.students import Student
-from speculative.kernels import Backend, Partitioner
+from speculative.kernels import Backend, Partitioner, XlaBackend
 from speculative.loading import sharding
 from speculative.loading.distilled import output_columns, shortlisted
 from speculative.models.config import ModelConfig
@@ -38,7 +38,7 @@ class Frozen(NamedTuple):
 
 def training_backend(student: ModelConfig, target: Backend) -> Backend:
     """Split as a draft is. A student that is not split shares its batch between all devices."""
-    backend = sharding.draft_backend(student, target.for_training())
+    backend = sharding.draft_backend(student, XlaBackend.for_training(target))
     if backend.partitioner is None or backend.partitioner.split:
         return backend
     mesh = backend.partitioner.mesh

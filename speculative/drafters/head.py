@@ -51,7 +51,8 @@ class Head(NamedTuple):
         parents = _parent_slots(position[:, None] + jnp.arange(tokens.shape[1]), tree)
         features = self._features(cache, jnp.broadcast_to(parents, tokens.shape))
         matrix = self.decoder.params[FUSION]
-        (x,) = kernels.linear(features, [matrix], count, residual=self.embed(tokens))
+        backend = self.decoder.backend
+        (x,) = backend.linear(features, [matrix], count, residual=self.embed(tokens))
         return self.decoder.score(cache, tokens, position, count, last_only, tree, embeddings=x)
 
     def _features(self, cache: ModelCache, slots: Int[Array, "batch n"]) -> Array:

@@ -35,11 +35,11 @@ class SelfDraftConfig(DraftConfig):
         return self
 
     def timing(self, target: ModelTiming) -> ModelTiming:
-        """A quarter of the target's bits, or 4. A coarser copy loses more than it saves.
+        """A quarter of the target's bits, or the back end's fewest.
 
-        On a GPU, XLA would widen 4-bit matrices in memory before each product, so it gets 8 bits.
+        A coarser copy loses more than it saves.
         """
-        bits = max(8 if target.backend.platform == "gpu" else 4, target.bits // 4)
+        bits = max(target.backend.fewest_bits, target.bits // 4)
         return target._replace(bits=bits, output_bits=quantized_bits(OUTPUT, bits, target.backend))
 
     def estimate(self, target: ModelTiming) -> DraftEstimate:

@@ -18,7 +18,7 @@ from speculative.drafters.config import DraftConfig
 from speculative.engine.embedded import run_to_the_end
 from speculative.engine.rules_builder import RulesBuilder
 from speculative.errors import Error
-from speculative.kernels import Backend
+from speculative.kernels import Backend, XlaBackend
 from speculative.loading.checkpoint import Checkpoint
 from speculative.loading.sharding import bytes_per_device
 from speculative.loading.t5x import from_t5x_params
@@ -61,7 +61,7 @@ class T5xDecoding:
         replicas: int = 1,
     ) -> None:
         flat = traverse_util.flatten_dict(params, sep="/")
-        target = from_t5x_params(flat, Backend(dtype=dtype), eos)
+        target = from_t5x_params(flat, XlaBackend(dtype=dtype), eos)
         self._policy = Policy(target, drafts, draft_is_default, _read_behind_barrier)
         self._replicas = replicas
         self._rules_builder = RulesBuilder(target.special, target.vocab_size)

@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 from speculative import kernels, progress
 from speculative.engine import saved_programs
 from speculative.hardware import host
-from speculative.kernels import Partitioner
+from speculative.kernels import Backend
 from speculative.kernels.partitioning import wait_for_other_hosts
 
 # A program holds hundreds of memory mappings, of which a process may have 65,530 by default.
@@ -19,20 +19,15 @@ MAX_PROGRAMS = 64
 # An LRU cache. Programs hold no weights, so models of equal shapes share them.
 _compiled: collections.OrderedDict[Hashable, jax.stages.Compiled] = collections.OrderedDict()
 _lock = threading.RLock()
-# Each native call uses every core, so XLA gains nothing from running several at once. In that order
-# it would hold the projected keys and values of all layers together.
-_NATIVE_OPTIONS: dict[str, str | bool] = {
-    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
-}
 
 
 class Programs:
     """On a mesh, arguments from the host are replicated and outputs are split by their rows."""
 
-    def __init__(self, partitioner: Partitioner | None, native: bool = False) -> None:
+    def __init__(self, backend: Backend) -> None:
         self.seconds = 0.0  # Spent tracing and compiling, or reading the disk cache.
         self.count = 0  # Programs compiled or loaded.
-        self._partitioner, self._native = partitioner, native
+        self._backend = backend
 
     def run(
         self,
@@ -52,7 +47,7 @@ class Programs:
     ) -> Callable:
         """`compile`'s program, ready to be called."""
         program = self.compile(function, *arguments, donate=donate, **static)
-        if (partitioner := self._partitioner) is None:
+        if (partitioner := self._backend.partitioner) is None:
             return program
         return lambda *given: program(*partitioner.replicate(given))
 
@@ -67,7 +62,7 @@ class Programs:
         host.require_unforked()
         arrays, structure = jax.tree.flatten(arguments)
         types = tuple((getattr(a, "shape", ()), getattr(a, "dtype", type(a))) for a in arrays)
-        partitioner = self._partitioner
+        partitioner = self._backend.partitioner
         key: tuple = (function, structure, types, donate, tuple(static.items()), partitioner)
 
         def program(*arguments: PyTree) -> PyTree:
@@ -79,12 +74,12 @@ class Programs:
             shapes = jax.tree.map(_abstract, placed)
             with progress.bar("Compiling"):
                 lowered = jax.jit(program, donate_argnums=donate).lower(*shapes)
-                return lowered.compile(_NATIVE_OPTIONS if self._native else None)
+                return lowered.compile(dict(self._backend.compiler_options))
 
         with _lock:
             if key not in _compiled:
                 began = time.perf_counter()
-                _compiled[key] = saved_programs.load_or_build(key, partitioner, build)
+                _compiled[key] = saved_programs.load_or_build(key, self._backend, build)
                 host.release_freed_memory()
                 wait_for_other_hosts()
                 self.seconds += time.perf_counter() - began

@@ -15,7 +15,7 @@ from jax.experimental import serialize_executable
 
 from speculative.hardware import host
 from speculative.io import cache
-from speculative.kernels import Partitioner
+from speculative.kernels import Backend, Partitioner
 
 DISK_BYTES = 1 << 30
 # A key that names code from anywhere else could outlive a change to that code.
@@ -46,21 +46,24 @@ class _Reader(pickle.Unpickler):
 
 
 def load_or_build(
-    key: Hashable, partitioner: Partitioner | None, build: Callable[[], jax.stages.Compiled]
+    key: Hashable, backend: Backend, build: Callable[[], jax.stages.Compiled]
 ) -> jax.stages.Compiled:
+    partitioner = backend.partitioner
     devices = list(partitioner.mesh.devices.flat) if partitioner else jax.local_devices()[:1]
     path = _path(key, devices[0]) if devices[0] in jax.devices() else None
     if path is None:
         return build()
     if content := cache.fetch(path):
         with contextlib.suppress(jax.errors.JaxRuntimeError):  # As after a change of driver.
-            code, inputs, outputs = _Reader(io.BytesIO(zlib.decompress(content))).load()
+            kernels, code, inputs, outputs = _Reader(io.BytesIO(zlib.decompress(content))).load()
+            backend.load_kernels(kernels)
             return serialize_executable.deserialize_and_load(
                 code, inputs, outputs, execution_devices=devices
             )
     program = build()
     with contextlib.suppress(ValueError, NotImplementedError, jax.errors.JaxRuntimeError):
-        _Writer(written := io.BytesIO()).dump(serialize_executable.serialize(program))
+        saved = backend.kernels_of(program), *serialize_executable.serialize(program)
+        _Writer(written := io.BytesIO()).dump(saved)
         cache.store(path, zlib.compress(written.getvalue(), level=1), DISK_BYTES)
     return program
 

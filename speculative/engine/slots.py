@@ -29,15 +29,17 @@ def gather_rows(state: PyTree, rows: Int[Array, " batch"], *, new_shapes: tuple)
     arrays, structure = jax.tree.flatten(state)
     dtypes = (array.dtype for array in arrays)
     like = jax.tree.unflatten(structure, map(jax.ShapeDtypeStruct, new_shapes, dtypes))
-    unwritten = iter(kernels.allocate([*filter(_is_native, jax.tree.leaves(like, _is_native))]))
+    unwritten = iter(
+        kernels.allocate([*filter(_skips_unwritten, jax.tree.leaves(like, _skips_unwritten))])
+    )
     places = leading(rows != jnp.arange(len(state.live))[:, None])  # Of each old row.
 
     def move(old: Any, new: Any) -> Any:
-        if _is_native(old):
+        if _skips_unwritten(old):
             return write_slots(next(unwritten), old, places)
         return _pad_to(old[rows], new.shape)
 
-    return keep_live(jax.tree.map(move, state, like, is_leaf=_is_native), rows >= 0)
+    return keep_live(jax.tree.map(move, state, like, is_leaf=_skips_unwritten), rows >= 0)
 
 
 def insert_rows(state: PyTree, new: PyTree, places: Int[Array, " new"], *, written: int) -> PyTree:
@@ -47,17 +49,17 @@ def insert_rows(state: PyTree, new: PyTree, places: Int[Array, " new"], *, writt
     """
 
     def trim(node: Any) -> Any:
-        if not isinstance(node, ModelCache) or not node.self_attention[0].native:
+        if not isinstance(node, ModelCache) or node.self_attention[0].needs_clearing:
             return node
         return node._replace(self_attention=[c.first_slots(written) for c in node.self_attention])
 
     def put(old: Any, rows: Any) -> Any:
-        if not _is_native(old):
+        if not _skips_unwritten(old):
             rows = _pad_to(rows, (len(rows), *old.shape[1:]))
         return write_slots(old, rows, places)
 
     new = jax.tree.map(trim, new, is_leaf=lambda node: isinstance(node, ModelCache))
-    return jax.tree.map(put, state, new, is_leaf=_is_native)
+    return jax.tree.map(put, state, new, is_leaf=_skips_unwritten)
 
 
 def leading_slots(caches: PyTree, rows: Int[Array, " n"], *, count: int) -> PyTree:
@@ -82,8 +84,8 @@ def write_slots(caches: PyTree, new: PyTree, places: Int[Array, " n"]) -> PyTree
     return jax.tree.map(put, caches, new)
 
 
-def _is_native(node: object) -> bool:
-    return isinstance(node, KVCache) and node.native
+def _skips_unwritten(node: object) -> bool:
+    return isinstance(node, KVCache) and not node.needs_clearing
 
 
 def _pad_to(array: Array, shape: tuple[int, ...]) -> Array:

@@ -67,6 +67,6 @@ def hardware(generator: Generator) -> Json:
         "device": device_name(),
         "processes": jax.process_count(),
         "mesh": dict(backend.partitioner.mesh.shape) if backend.partitioner else None,
-        "kernels": "native" if backend.native else "xla",
+        "kernels": backend.name,
         "dtype": backend.dtype,
     }

@@ -33,7 +33,7 @@ def code_version() -> str:
     """A hash of this package and JAX's version, for cache keys."""
     digest = hashlib.sha256(" ".join(map(metadata.version, ("jax", "jaxlib"))).encode())
     package = Path(__file__).parents[1]
-    for path in sorted([*package.rglob("*.py"), *package.glob("kernels/csrc/*")]):
+    for path in sorted([*package.rglob("*.py"), *package.glob("kernels/*/csrc/*")]):
         digest.update(path.read_bytes())
     return digest.hexdigest()
 

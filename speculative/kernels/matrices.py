@@ -4,8 +4,9 @@ import math
 
 import jax
 
-from speculative.kernels import packing, quantization
+from speculative.kernels.native import packing
 from speculative.kernels.operands import Matrix, PackedMatrix, QuantizedMatrix
+from speculative.kernels.xla import quantization
 
 
 def matrix_shape(matrix: Matrix) -> tuple[int, int]:

@@ -1,6 +1,6 @@
-"""What the kernels' two back ends take in common."""
+"""The operands of the back ends' operations."""
 
-from typing import Literal, NamedTuple, TypeAlias
+from typing import ClassVar, Literal, NamedTuple, Self, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,13 @@ from jaxtyping import Array, Float, Int
 from speculative.decoding.protocols import Tree
 from speculative.kernels.partitioning import Partitioner
 
-# `gelu` is the tanh form. The order is that of `Activation` in csrc/activation.h.
+_Arrays = TypeVar("_Arrays")
+
+# `gelu` is the tanh form. The kernels' sources number them in this order.
 Activation = Literal["none", "relu", "gelu", "gelu_exact", "silu"]
+Heads: TypeAlias = Float[Array, "batch n heads size"]
+# The cosines and the sines of each token's angles.
+Rotation: TypeAlias = tuple[Float[Array, "#batch n half_size"], Float[Array, "#batch n half_size"]]
 
 
 class Norm(NamedTuple):
@@ -61,22 +66,46 @@ class KVCache(struct.PyTreeNode):
     """One layer's keys and values, in its back end's layout. Padding with zeros enlarges it."""
 
     keys: Array
-    values: Array | None  # On a GPU they may lie in `keys`. See `xla.empty_cache`.
-    native: bool = struct.field(pytree_node=False)
+    values: Array | None  # On a GPU they may lie in `keys`. See XLA's `empty_cache`.
     partitioner: Partitioner | None = struct.field(pytree_node=False, default=None)
-    # A TPU's forms, with `group_size` heads side by side. See `xla.empty_cache`.
+    # A TPU's forms, with `group_size` heads side by side. See XLA's `empty_cache`.
     slots_first: bool = struct.field(pytree_node=False, default=False)
     group_size: int = struct.field(pytree_node=False, default=1)
 
-    def first_slots(self, count: int) -> "KVCache":
+    # Whether attention reads unwritten slots too, so that they must hold numbers.
+    needs_clearing: ClassVar[bool] = True
+
+    def first_slots(self, count: int) -> Self:
         """A cache with at least that many of the slots, or with all of them."""
-        if self.native:  # Keys lie in panels of slots.
-            assert self.values is not None
-            panel = self.keys.shape[-1]
-            keys = self.keys[:, :, : -(-count // panel)]
-            return self.replace(keys=keys, values=self.values[:, :, :, : keys.shape[2] * panel])
         index = np.s_[:, :count] if self.slots_first else np.s_[:, :, :count]
         return jax.tree.map(lambda stored: stored[index], self)
+
+
+class PanelCache(KVCache):
+    """The native kernels' layout, in which keys lie in panels of slots."""
+
+    needs_clearing: ClassVar[bool] = False
+
+    def first_slots(self, count: int) -> Self:
+        assert self.values is not None
+        panel = self.keys.shape[-1]
+        keys = self.keys[:, :, : -(-count // panel)]
+        return self.replace(keys=keys, values=self.values[:, :, :, : keys.shape[2] * panel])
+
+
+Source: TypeAlias = tuple[KVCache, Int[Array, " batch"]]  # An encoder's keys, and their number.
+
+
+def constrain_outputs(tree: _Arrays, partitioner: Partitioner) -> _Arrays:
+    """Gives a program's outputs the one sharding that the next program is compiled for."""
+
+    def pinned(node: Array | KVCache) -> Array | KVCache:
+        if isinstance(node, KVCache):
+            axes = ("batch", "slots", "heads") if node.slots_first else ("batch", "heads")
+            return (node.partitioner or partitioner).constrain(node, *axes)
+        return partitioner.constrain(node, *["batch"][: node.ndim])
+
+    return jax.tree.map(pinned, tree, is_leaf=lambda node: isinstance(node, KVCache))
 
 
 class PackedMatrix(struct.PyTreeNode):

@@ -9,7 +9,7 @@ import xxhash
 from speculative.checkpoints.hub import Json
 from speculative.checkpoints.tensors import Tensor
 from speculative.kernels import Backend
-from speculative.kernels.packing import is_bfloat16
+from speculative.kernels.native.packing import is_bfloat16
 from speculative.loading import params, quantized_cache
 from speculative.models.config import ModelConfig
 from speculative.models.model import LoadedModel
@@ -89,7 +89,7 @@ class Checkpoint(abc.ABC):
         """Matrices are quantized to `bits` (8 or 4), or else take the back end's dtype."""
         config, tensors = self.weights
         read = functools.partial(params.read_params, self.name, config, tensors, backend, bits)
-        if backend.native and (bits or backend.integer_bits):
+        if backend.caches_quantized_weights and (bits or backend.integer_bits):
             identity = f"{self.fingerprint()} {self._stamp()} {config} {backend.dtype} {bits}"
             read = functools.partial(
                 quantized_cache.load_or_read, identity, config.parameters, read

@@ -12,7 +12,7 @@ from speculative import kernels, progress
 from speculative.checkpoints.tensors import Index, Tensor
 from speculative.errors import Error
 from speculative.kernels import Backend, Matrix
-from speculative.kernels.packing import is_bfloat16
+from speculative.kernels.native.packing import is_bfloat16
 from speculative.loading.sharding import float_dtype
 from speculative.models.config import ModelConfig
 from speculative.models.parameters import Parameter, Params, quantized_bits
@@ -88,7 +88,7 @@ def _place_whole(
     parameter: Parameter, array: np.ndarray, backend: Backend, bits: int | None
 ) -> Matrix:
     if parameter.kind == "matrix":
-        return backend.matrix_store(bits)(array)
+        return backend.store_matrix(array, bits)
     dtype = float_dtype(parameter, backend)
     may_narrow = parameter.kind == "embedding" and backend.platform == "cpu"
     if may_narrow and (dtype == jnp.bfloat16 or is_bfloat16(array)):

@@ -93,7 +93,7 @@ def require_room(
 ) -> None:
     """Fetches the weights only if the answer depends on whether bfloat16 holds them exactly."""
     needed = weight_bytes(target.config, drafts, backend)
-    if needed > devices.memory and backend.native and backend.dtype == "float32":
+    if needed > devices.memory and backend.narrows_weights and backend.dtype == "float32":
         narrow = weight_bytes(target.config, drafts, dataclasses.replace(backend, dtype="bfloat16"))
         if narrow > devices.memory or target.stored_bits() == 16:
             needed = narrow

@@ -16,7 +16,8 @@ from speculative.checkpoints import safetensors_file
 from speculative.errors import Error
 from speculative.hardware import host
 from speculative.io import cache
-from speculative.kernels import Matrix, PackedMatrix, build, packing
+from speculative.kernels import Matrix, PackedMatrix
+from speculative.kernels.native import build, packing
 from speculative.models.model import device_bytes
 from speculative.models.parameters import Params, Table
 

@@ -279,7 +279,7 @@ def _add_mlp(
     config: BartConfig, backend: Backend, params: Params, x: Activations, count: Array
 ) -> Activations:
     before, after = _norms(config, backend, mlp := under(params, "mlp/"), count)
-    return after(layers.add_mlp(mlp, x, count, before, config.activation))
+    return after(layers.add_mlp(backend, mlp, x, count, before, config.activation))
 
 
 # Under `jit`, each of the next two is traced once for all layers.
@@ -291,7 +291,7 @@ def _encoder_layer(
 ) -> Activations:
     attention, size = under(params, "attention/"), config.embed // config.encoder_heads
     before, after = _norms(config, backend, attention, length)
-    x = layers.add_encoder_attention(attention, x, length, before, backend, size, scale=size**-0.5)
+    x = layers.add_encoder_attention(backend, attention, x, length, before, size, scale=size**-0.5)
     return _add_mlp(config, backend, params, after(x), length)
 
 
@@ -309,10 +309,12 @@ def _decoder_layer(
     own, cross = under(params, "self_attention/"), under(params, "encoder_decoder_attention/")
     size, scale = config.head_size, config.head_size**-0.5
     before, after = _norms(config, backend, own, span.count)
-    x, cache = layers.add_self_attention(own, x, span, before, cache, size, scale=scale)
+    x, cache = layers.add_self_attention(backend, own, x, span, before, cache, size, scale=scale)
     x = after(x)
     before, after = _norms(config, backend, cross, span.count)
-    x = layers.add_cross_attention(cross, x, span, before, cross_cache, source_length, size, scale)
+    x = layers.add_cross_attention(
+        backend, cross, x, span, before, cross_cache, source_length, size, scale
+    )
     return _add_mlp(config, backend, params, after(x), span.count), cache
 
 

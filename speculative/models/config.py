@@ -86,6 +86,7 @@ class ModelConfig(abc.ABC):
     max_positions: int
     epsilon: float
     special: SpecialTokens
+    logit_cap: float | None = None  # A logit x becomes cap * tanh(x / cap).
     # These two describe a distilled draft.
     shortlist: int | None = None  # How many ids its output matrix has columns for.
     fused_states: int = 0  # A head reads so many of its target's states, and has no encoder.
@@ -153,7 +154,7 @@ class ModelConfig(abc.ABC):
         )
         return [
             layers.cross_attention_cache(
-                parameters.under(params, prefix), x, length, norm, backend, self.head_size
+                backend, parameters.under(params, prefix), x, length, norm, self.head_size
             )
             for prefix in prefixes
         ]
@@ -180,13 +181,13 @@ class ModelConfig(abc.ABC):
         return backend.empty_caches(self.decoder_layers, batch, capacity, heads, size)
 
     def logits(
-        self, params: Params, x: Activations, count: Array, norm: Norm | None
+        self, params: Params, backend: Backend, x: Activations, count: Array, norm: Norm | None
     ) -> Float[Array, "batch n vocab"]:
         """The output head, on the first `count` of norm(x) in each row."""
         output, bias = params[OUTPUT], params.get(OUTPUT_BIAS)
         if bias is not None:  # A draft's output matrix may have been cut.
             bias = bias[0, : kernels.matrix_shape(output)[1]]
-        return kernels.linear(x, [output], count, norm=norm, biases=[bias])[0]
+        return backend.logits(x, output, count, norm, bias, self.logit_cap)
 
     def hidden_states(self, params: Params, x: Activations) -> Activations:
         """What a drafter is offered of the last layer's output: the head's input."""

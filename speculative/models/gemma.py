@@ -6,11 +6,9 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
-from speculative import kernels
-from speculative.kernels import Activation, Backend, KVCache, Norm, Span, Window
+from speculative.kernels import Activation, Backend, KVCache, Norm, Rotation, Span, Window
 from speculative.models import layers, parameters
 from speculative.models.config import (
     Activations,
@@ -22,7 +20,7 @@ from speculative.models.config import (
 )
 from speculative.models.config_json import ConfigJson
 from speculative.models.parameters import EMBEDDING, OUTPUT, Parameter, Params, Table, matrix, under
-from speculative.models.rope import Rope, Rotation, parse_rope, read_rope
+from speculative.models.rope import Rope, parse_rope, read_rope
 
 # transformers' defaults, by generation. The configs of Gemma 3's larger models rely on them.
 _SHARED_DEFAULTS = {
@@ -51,7 +49,6 @@ class GemmaConfig(ModelConfig):
     layer_kinds: tuple[LayerKind, ...] = ()
     query_scale: float = 1.0
     attention_cap: float | None = None
-    logit_cap: float | None = None
     activation: Activation = "gelu"
     attention_bias: bool = False
     tied: bool = True
@@ -183,12 +180,6 @@ class GemmaConfig(ModelConfig):
     def final_norm(self, params: Params) -> Norm:
         return self.norm(params, "decoder/final_norm")
 
-    def logits(
-        self, params: Params, x: Activations, count: Array, norm: Norm | None
-    ) -> Float[Array, "batch n vocab"]:
-        logits = super().logits(params, x, count, norm)
-        return self.logit_cap * jnp.tanh(logits / self.logit_cap) if self.logit_cap else logits
-
     # The parts of a layer, which T5Gemma puts together in other ways.
 
     def norm(self, params: Params, name: str) -> Norm:
@@ -200,7 +191,7 @@ class GemmaConfig(ModelConfig):
 
     @property
     def scoring(self) -> dict[str, Any]:
-        """Keywords for `kernels.attend`."""
+        """Keywords for `Backend.attend`."""
         return {"scale": self.query_scale, "soft_cap": self.attention_cap}
 
     def add_self_attention(
@@ -213,24 +204,27 @@ class GemmaConfig(ModelConfig):
         rotation: Rotation,
         **options: Any,
     ) -> tuple[Activations, KVCache]:
-        """`options` are for `kernels.attend`."""
+        """`options` are for `Backend.self_attend`."""
         params = under(layer, "self_attention/")
-        queries, keys, values = layers.project_and_rotate(
-            params, backend, x, span.count, self.norm(params, "pre_norm"), self.head_size, rotation
+        queries, keys, values = layers.project_with_head_norms(
+            backend, params, x, span.count, self.norm(params, "pre_norm"), self.head_size
         )
-        cache = kernels.write(cache, keys, values, span)
-        attended = kernels.attend(queries, cache, span, **self.scoring, **options)
+        attended, cache = backend.self_attend(
+            queries, keys, values, cache, span, rotation=rotation, **self.scoring, **options
+        )
         return self.add_attended(backend, params, attended, span.count, x), cache
 
     def add_attended(
         self, backend: Backend, params: Params, attended: Array, count: Array, x: Activations
     ) -> Activations:
-        output = layers.product(params, "out", attended, count)
+        output = layers.product(backend, params, "out", attended, count)
         return backend.normalize(output, self.norm(params, "post_norm"), count, residual=x)
 
     def add_mlp(self, backend: Backend, layer: Params, x: Activations, count: Array) -> Activations:
         params = under(layer, "mlp/")
-        output = layers.mlp(params, x, count, self.norm(params, "pre_norm"), self.activation)
+        output = layers.mlp(
+            backend, params, x, count, self.norm(params, "pre_norm"), self.activation
+        )
         return backend.normalize(output, self.norm(params, "post_norm"), count, residual=x)
 
 

@@ -5,10 +5,8 @@ import functools
 from typing import ClassVar, Self
 
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array
 
-from speculative import kernels
 from speculative.kernels import Activation, Backend, KVCache, Norm, Span
 from speculative.models import layers, parameters
 from speculative.models.config import (
@@ -103,25 +101,26 @@ class Gpt2Config(ModelConfig):
             x + layers.embed(params[_POSITIONS], span.positions(tokens.shape[1]))
         )
         for i, cache in enumerate(state.self_attention):
-            x, cache = _layer(self, under(params, f"layers_{i}/"), x, cache, span)
+            x, cache = _layer(self, backend, under(params, f"layers_{i}/"), x, cache, span)
             yield x, cache
 
     def final_norm(self, params: Params) -> Norm:
         return layers.norm(params, "decoder_norm", self.epsilon)
 
 
-@functools.partial(jax.jit, static_argnums=0)  # So that it is traced once for all layers.
+@functools.partial(jax.jit, static_argnums=(0, 1))  # So that it is traced once for all layers.
 def _layer(
-    config: Gpt2Config, params: Params, x: Activations, cache: KVCache, span: Span
+    config: Gpt2Config, backend: Backend, params: Params, x: Activations, cache: KVCache, span: Span
 ) -> tuple[Activations, KVCache]:
     norm = layers.norm(params, "pre_self_attention_layer_norm", config.epsilon)
-    (qkv,) = layers.project(params, ["qkv"], x, span.count, norm, config.head_size)
-    queries, keys, values = jnp.split(qkv, 3, axis=2)
-    cache = kernels.write(cache, keys, values, span)
-    attended = kernels.attend(queries, cache, span, scale=config.head_size**-0.5)
-    x = layers.product(params, "out", attended, span.count, residual=x)
+    (qkv,) = layers.project(backend, params, ["qkv"], x, span.count, norm, config.head_size)
+    queries, keys, values = backend.split_heads(qkv, 3)
+    attended, cache = backend.self_attend(
+        queries, keys, values, cache, span, scale=config.head_size**-0.5
+    )
+    x = layers.product(backend, params, "out", attended, span.count, residual=x)
     norm = layers.norm(params, "pre_mlp_layer_norm", config.epsilon)
-    return layers.add_mlp(params, x, span.count, norm, config.activation), cache
+    return layers.add_mlp(backend, params, x, span.count, norm, config.activation), cache
 
 
 _DISTILGPT2 = KnownModel(

@@ -9,10 +9,9 @@ from jaxtyping import Array, Float, Int
 from speculative import kernels
 from speculative.kernels import Activation, Backend, KVCache, Norm, Span
 from speculative.models.parameters import Params
-from speculative.models.rope import Rotation
 
 QKV = ["query", "key", "value"]
-_QUERIES_AT_ONCE = 1024  # In an encoder on XLA, which holds a score for each query and key.
+_QUERIES_AT_ONCE = 1024  # In an encoder, on a back end that `holds_all_scores`.
 _BFLOAT16_SHIFT = 16  # A bfloat16 is the upper half of a float32.
 
 
@@ -36,44 +35,50 @@ def norm(params: Params, name: str, epsilon: float) -> Norm:
 
 
 def project(
-    params: Params, names: list[str], x: Array, count: Array, norm: Norm | None, head_size: int
+    backend: Backend,
+    params: Params,
+    names: list[str],
+    x: Array,
+    count: Array,
+    norm: Norm | None,
+    head_size: int,
 ) -> list[Float[Array, "batch n heads size"]]:
     """norm(x) times each of the matrices `names`, split into heads."""
     matrices, biases = _operands(params, names)
-    outputs = kernels.linear(x, matrices, count, norm=norm, biases=biases)
+    outputs = backend.linear(x, matrices, count, norm=norm, biases=biases)
     return [y.reshape(*y.shape[:2], -1, head_size) for y in outputs]
 
 
-def project_and_rotate(
-    params: Params,
-    backend: Backend,
-    x: Array,
-    count: Array,
-    input_norm: Norm,
-    head_size: int,
-    rotation: Rotation,
+def project_with_head_norms(
+    backend: Backend, params: Params, x: Array, count: Array, input_norm: Norm, head_size: int
 ) -> tuple[Array, Array, Array]:
-    """Queries and keys with their rotary positions, after any norm on each head; and values."""
+    """Queries, keys and values. The first two get the norm on each head, if the layer has one."""
 
-    def turned(heads: Array, name: str) -> Array:
-        if f"{name}/scale" in params:
-            heads = backend.normalize(heads, norm(params, name, input_norm.epsilon), count)
-        return backend.rotate(heads, *rotation)
+    def normalized(heads: Array, name: str) -> Array:
+        if f"{name}/scale" not in params:
+            return heads
+        return backend.normalize(heads, norm(params, name, input_norm.epsilon), count)
 
-    queries, keys, values = project(params, QKV, x, count, input_norm, head_size)
-    return turned(queries, "query_norm"), turned(keys, "key_norm"), values
+    queries, keys, values = project(backend, params, QKV, x, count, input_norm, head_size)
+    return normalized(queries, "query_norm"), normalized(keys, "key_norm"), values
 
 
 def product(
-    params: Params, name: str, x: Array, count: Array, residual: Array | None = None
+    backend: Backend,
+    params: Params,
+    name: str,
+    x: Array,
+    count: Array,
+    residual: Array | None = None,
 ) -> Array:
     """residual + x @ W + bias. Any heads in `x` are joined first."""
     matrices, biases = _operands(params, [name])
     x = x.reshape(*x.shape[:2], -1)
-    return kernels.linear(x, matrices, count, biases=biases, residual=residual)[0]
+    return backend.linear(x, matrices, count, biases=biases, residual=residual)[0]
 
 
 def add_self_attention(
+    backend: Backend,
     params: Params,
     x: Array,
     span: Span,
@@ -84,42 +89,44 @@ def add_self_attention(
     scale: float = 1.0,
 ) -> tuple[Array, KVCache]:
     """x + causal attention(norm(x)), and the cache with these tokens' keys and values."""
-    queries, keys, values = project(params, QKV, x, span.count, norm, head_size)
-    cache = kernels.write(cache, keys, values, span)
-    attended = kernels.attend(queries, cache, span, bias=bias, scale=scale)
-    return product(params, "out", attended, span.count, residual=x), cache
+    queries, keys, values = project(backend, params, QKV, x, span.count, norm, head_size)
+    attended, cache = backend.self_attend(
+        queries, keys, values, cache, span, bias=bias, scale=scale
+    )
+    return product(backend, params, "out", attended, span.count, residual=x), cache
 
 
 def add_encoder_attention(
+    backend: Backend,
     params: Params,
     x: Array,
     length: Array,
     norm: Norm | None,
-    backend: Backend,
     head_size: int,
     bias: Array | None = None,
     scale: float = 1.0,
 ) -> Array:
     """x + bidirectional attention(norm(x))."""
-    queries, keys, values = project(params, QKV, x, length, norm, head_size)
+    queries, keys, values = project(backend, params, QKV, x, length, norm, head_size)
     cache = backend.fill_cache(keys, values, length)
-    attended = attend_to_all(queries, cache, length, bias=bias, scale=scale)
-    return product(params, "out", attended, length, residual=x)
+    attended = attend_to_all(backend, queries, cache, length, bias=bias, scale=scale)
+    return product(backend, params, "out", attended, length, residual=x)
 
 
 def cross_attention_cache(
+    backend: Backend,
     params: Params,
     encoded: Array,
     length: Array,
     norm: Norm | None,
-    backend: Backend,
     head_size: int,
 ) -> KVCache:
-    keys, values = project(params, ["key", "value"], encoded, length, norm, head_size)
+    keys, values = project(backend, params, ["key", "value"], encoded, length, norm, head_size)
     return backend.fill_cache(keys, values, length)
 
 
 def add_cross_attention(
+    backend: Backend,
     params: Params,
     x: Array,
     span: Span,
@@ -130,24 +137,27 @@ def add_cross_attention(
     scale: float = 1.0,
 ) -> Array:
     """x + attention from norm(x) to the encoder's output, whose keys and values `cache` holds."""
-    (queries,) = project(params, ["query"], x, span.count, norm, head_size)
-    attended = kernels.attend(queries, cache, span, length=source_length, scale=scale)
-    return product(params, "out", attended, span.count, residual=x)
+    (queries,) = project(backend, params, ["query"], x, span.count, norm, head_size)
+    attended = backend.attend(queries, cache, span, length=source_length, scale=scale)
+    return product(backend, params, "out", attended, span.count, residual=x)
 
 
-def attend_to_all(queries: Array, cache: KVCache, length: Array, **options: Any) -> Array:
-    """An encoder's attention, with the `options` of `kernels.attend`.
+def attend_to_all(
+    backend: Backend, queries: Array, cache: KVCache, length: Array, **options: Any
+) -> Array:
+    """An encoder's attention, with the `options` of `Backend.attend`.
 
-    On XLA a long source's queries go in pieces, so that memory grows linearly with it.
+    Where all scores are held at once, a long source's queries go in pieces, so that memory grows
+    linearly with it.
     """
 
     def attend(start: Array, piece: Array) -> Array:
         span = Span(start[None], jnp.clip(length - start, 0, piece.shape[1]))
-        return kernels.attend(piece, cache, span, length=length, **options)
+        return backend.attend(piece, cache, span, length=length, **options)
 
     batch, width, *head = queries.shape
-    if cache.native or width <= _QUERIES_AT_ONCE or width % _QUERIES_AT_ONCE:
-        return kernels.attend(
+    if not backend.holds_all_scores or width <= _QUERIES_AT_ONCE or width % _QUERIES_AT_ONCE:
+        return backend.attend(
             queries, cache, Span(jnp.zeros(1, jnp.int32), length), length=length, **options
         )
     pieces = queries.reshape(batch, -1, _QUERIES_AT_ONCE, *head).swapaxes(0, 1)
@@ -157,12 +167,18 @@ def attend_to_all(queries: Array, cache: KVCache, length: Array, **options: Any)
 
 
 def add_mlp(
-    params: Params, x: Array, count: Array, norm: Norm | None, activation: Activation
+    backend: Backend,
+    params: Params,
+    x: Array,
+    count: Array,
+    norm: Norm | None,
+    activation: Activation,
 ) -> Array:
-    return mlp(params, x, count, norm, activation, residual=x)
+    return mlp(backend, params, x, count, norm, activation, residual=x)
 
 
 def mlp(
+    backend: Backend,
     params: Params,
     x: Array,
     count: Array,
@@ -173,10 +189,10 @@ def mlp(
     """residual + MLP(norm(x)). It is gated if it has `wi_0` and `wi_1` in place of `wi`."""
     gated = "wi/kernel" not in params
     matrices, biases = _operands(params, ["wi_0", "wi_1"] if gated else ["wi"])
-    (hidden,) = kernels.linear(
+    (hidden,) = backend.linear(
         x, matrices, count, norm=norm, biases=biases, activation=activation, gated=gated
     )
-    return product(params, "wo", hidden, count, residual)
+    return product(backend, params, "wo", hidden, count, residual)
 
 
 def _operands(params: Params, names: list[str]) -> tuple[list[kernels.Matrix], list[Array | None]]:

@@ -8,8 +8,7 @@ from typing import ClassVar, Self
 import jax
 from jaxtyping import Array
 
-from speculative import kernels
-from speculative.kernels import Activation, Backend, KVCache, Norm, Span, Window
+from speculative.kernels import Activation, Backend, KVCache, Norm, Rotation, Span, Window
 from speculative.models import layers, parameters
 from speculative.models.config import (
     Activations,
@@ -21,7 +20,7 @@ from speculative.models.config import (
 )
 from speculative.models.config_json import ConfigJson
 from speculative.models.parameters import EMBEDDING, OUTPUT, Params, Table, matrix, under, vector
-from speculative.models.rope import Rope, Rotation, read_rope
+from speculative.models.rope import Rope, read_rope
 
 _MLP = ["wi_0", "wi_1", "wo"]
 _QWEN3_HEAD_SIZE = 128
@@ -134,14 +133,17 @@ def _layer(
     rotation: Rotation,
 ) -> tuple[Activations, KVCache]:
     norm = functools.partial(layers.norm, params, epsilon=config.epsilon)
-    queries, keys, values = layers.project_and_rotate(
-        params, backend, x, span.count, norm("pre_self_attention_layer_norm"), config.head_size,
-        rotation,
-    )  # fmt: skip
-    cache = kernels.write(cache, keys, values, span)
-    attended = kernels.attend(queries, cache, span, scale=config.head_size**-0.5, window=window)
-    x = layers.product(params, "out", attended, span.count, residual=x)
-    x = layers.add_mlp(params, x, span.count, norm("pre_mlp_layer_norm"), config.activation)
+    queries, keys, values = layers.project_with_head_norms(
+        backend, params, x, span.count, norm("pre_self_attention_layer_norm"), config.head_size
+    )
+    scale = config.head_size**-0.5
+    attended, cache = backend.self_attend(
+        queries, keys, values, cache, span, rotation=rotation, scale=scale, window=window
+    )
+    x = layers.product(backend, params, "out", attended, span.count, residual=x)
+    x = layers.add_mlp(
+        backend, params, x, span.count, norm("pre_mlp_layer_norm"), config.activation
+    )
     return x, cache
 
 

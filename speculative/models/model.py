@@ -13,7 +13,7 @@ from speculative import kernels
 from speculative.decoding import rows
 from speculative.decoding.protocols import Drafter, Inputs, Tree, needs_states, state_layers
 from speculative.errors import Error
-from speculative.kernels import Backend, Matrix, Norm, Span
+from speculative.kernels import Backend, KVCache, Matrix, Norm, Span, XlaBackend
 from speculative.models.config import ModelCache, ModelConfig, SpecialTokens
 from speculative.models.layers import as_float32
 from speculative.models.parameters import EMBEDDING, OUTPUT, OUTPUT_COLUMNS, Params, quantized_bits
@@ -76,7 +76,8 @@ class LoadedModel:
         cache = cache._replace(source_length=inputs.source_length)
         if encoded is not None:
             return self.attending_to(cache, encoded)
-        x, norm = config.encode(self.params, self.backend, inputs.source, inputs.source_length)
+        backend = self.backend.for_prefill()
+        x, norm = config.encode(self.params, backend, inputs.source, inputs.source_length)
         if self.keeps_states:
             cache = cache._replace(encoded=kernels.normalize(x, norm) if norm else x)
         return self.attending_to(cache, x, norm)
@@ -85,7 +86,7 @@ class LoadedModel:
         """With cross-attention's keys and values for an encoder's output, norm(x)."""
         assert cache.source_length is not None
         caches = self.config.cross_attention_caches(
-            self.params, self.backend, x, cache.source_length, norm
+            self.params, self.backend.for_prefill(), x, cache.source_length, norm
         )
         return cache._replace(cross_attention=caches)
 
@@ -97,12 +98,14 @@ class LoadedModel:
         if width == 1:
             return cache
         unread = inputs.prefix_length - 1 - num_cached  # The first block reads the last token.
+        backend = self.backend.for_prefill()
 
         def read_chunk(i: Array | int, cache: ModelCache) -> ModelCache:
             position = num_cached + i * width
             tokens = rows.read(inputs.prefix, jnp.broadcast_to(position, unread.shape), width)
             span = Span(position, jnp.clip(unread - i * width, 0, width))
-            return self._decode(cache, tokens, self.embed(tokens), span)[1]
+            layers = self._decode(backend, cache, tokens, self.embed(tokens), span)
+            return self._updated(cache, span, *layers)
 
         if width == inputs.prefix.shape[1]:
             return read_chunk(0, cache)
@@ -120,16 +123,25 @@ class LoadedModel:
     ) -> tuple[Float[Array, "batch n vocab"], ModelCache]:
         """`embeddings` take the place of the tokens' own."""
         x = self.embed(tokens) if embeddings is None else embeddings
-        x, cache = self._decode(cache, tokens, x, Span(position, count, tree))
-        if last_only and tokens.shape[1] > 1:
-            last = jnp.maximum(count - 1, 0)[:, None, None]
-            x, count = jnp.take_along_axis(x, last, 1, mode="clip"), jnp.minimum(count, 1)
-        return self._logits(x, count, self.config.final_norm(self.params)), cache
+        span = Span(position, count, tree)
+        backend = self.backend
+
+        def decoder_pass() -> tuple[Array, list[Array], list[KVCache]]:
+            outputs, caches = self._decode(backend, cache, tokens, x, span)
+            last, used = outputs[-1], count
+            if last_only and tokens.shape[1] > 1:
+                last, used = backend.last_token(last, count), jnp.minimum(count, 1)
+            norm = self.config.final_norm(self.params)
+            return self.config.logits(self.params, backend, last, used, norm), outputs, caches
+
+        logits, outputs, caches = backend.run_pass(decoder_pass)
+        return self._for_all_ids(logits), self._updated(cache, span, outputs, caches)
 
     def forward(self, inputs: Inputs) -> tuple[Float[Array, "batch prefix vocab"], ModelCache]:
         """The logits after every token of the prefix, from one pass: teacher forcing."""
         cache = self.begin(inputs, inputs.prefix.shape[1])
-        return self.score(cache, inputs.prefix, jnp.zeros(1, jnp.int32), inputs.prefix_length)
+        reader = self.on(self.backend.for_prefill())
+        return reader.score(cache, inputs.prefix, jnp.zeros(1, jnp.int32), inputs.prefix_length)
 
     def embed(self, tokens: Int[Array, "..."]) -> Float[Array, "... embed"]:
         return self.config.embed_tokens(self.params, jnp.asarray(tokens))
@@ -137,29 +149,39 @@ class LoadedModel:
     def logits(self, hidden: Float[Array, "batch ... embed"]) -> Float[Array, "batch ... vocab"]:
         """The output head, on vectors such as `hidden_states` gives."""
         x = hidden.reshape(len(hidden), -1, hidden.shape[-1]).astype(jnp.float32)
-        logits = self._logits(x, jnp.full(len(x), x.shape[1], jnp.int32), None)
+        count = jnp.full(len(x), x.shape[1], jnp.int32)
+        backend = self.backend.for_batch(math.prod(x.shape[:2]))
+        logits = self._for_all_ids(self.config.logits(self.params, backend, x, count, None))
         return logits.reshape(*hidden.shape[:-1], -1)
 
     def keep(self, cache: ModelCache, slots: Array, position: Array, count: Array) -> ModelCache:
         def move(states: Array) -> Array:
             return rows.write(states, position, rows.take(states, slots), count)
 
-        span = Span(position, count)
         return cache._replace(
-            self_attention=[kernels.keep(layer, slots, span) for layer in cache.self_attention],
+            self_attention=self.backend.keep(cache.self_attention, slots, Span(position, count)),
             hidden=jax.tree.map(move, cache.hidden),
             layer_states=jax.tree.map(move, cache.layer_states),
         )
 
     def _decode(
-        self, cache: ModelCache, tokens: Array, x: Array, span: Span
-    ) -> tuple[Array, ModelCache]:
+        self, backend: Backend, cache: ModelCache, tokens: Array, x: Array, span: Span
+    ) -> tuple[list[Array], list[KVCache]]:
+        """Each layer's output, and its self-attention cache."""
+        layers = self.config.decode(
+            self.params, backend, cache, tokens, backend.shard_batch(x), span
+        )
+        outputs, caches = zip(*layers, strict=True)
+        return list(outputs), list(caches)
+
+    def _updated(
+        self, cache: ModelCache, span: Span, outputs: list[Array], caches: list[KVCache]
+    ) -> ModelCache:
+        """The model's cache after `_decode`."""
+
         def write(states: Any, new: Array) -> Array:
             return rows.write(states, span.position, new, span.count)
 
-        x = self.backend.shard_batch(x)
-        layers = self.config.decode(self.params, self.backend, cache, tokens, x, span)
-        outputs, caches = zip(*layers, strict=True)
         if self.keeps_states:
             cache = cache._replace(
                 hidden=write(cache.hidden, self.config.hidden_states(self.params, outputs[-1])),
@@ -167,15 +189,19 @@ class LoadedModel:
                     i: write(old, outputs[i]) for i, old in (cache.layer_states or {}).items()
                 },
             )
-        return outputs[-1], cache._replace(self_attention=list(caches))
+        return cache._replace(self_attention=caches)
 
-    def _logits(self, x: Array, count: Array, norm: Norm | None) -> Array:
-        logits = self.config.logits(self.params, x, count, norm)
+    def _for_all_ids(self, logits: Array) -> Array:
+        """The output matrix's columns, in the order of the vocabulary and on every device."""
         if OUTPUT_COLUMNS in self.params:  # An id that has no column points past the last.
             columns = self.params[OUTPUT_COLUMNS].astype(jnp.int32)
             logits = jnp.take(logits, columns, -1, mode="fill", fill_value=-jnp.inf)
         # Split first and gathered after, or the compiler gathers the output matrix instead.
         return self.backend.shard_batch(self.backend.shard_batch(logits, "tokens", "vocab"))
+
+    def on(self, backend: Backend) -> Self:
+        """The same weights on a back end that its own has named, as `for_batch` does."""
+        return self if backend is self.backend else dataclasses.replace(self, backend=backend)
 
     def keeping_states(self, layers: Iterable[int] = ()) -> Self:
         """The same model, whose cache also has `hidden_states`, `encoder_output` and the
@@ -212,7 +238,7 @@ class LoadedModel:
 
     def trainable_params(self) -> dict[str, Array]:
         """The weights in float32, for `with_params`. A tied output matrix is left out."""
-        if self.backend.native or self.backend.integer_bits:
+        if not isinstance(self.backend, XlaBackend) or self.backend.integer_bits:
             raise Error('Gradients need float weights on XLA; load with kernels="xla", not int8.')
         params = {name: as_float32(array) for name, array in self.params.items()}
         is_tied = self.config.parameters[OUTPUT].tied
@@ -225,7 +251,7 @@ class LoadedModel:
 
         Without an output matrix, the embedding is used for both.
         """
-        backend, table = self.backend.for_training(), self.config.parameters
+        backend, table = XlaBackend.for_training(self.backend), self.config.parameters
         if OUTPUT not in params:
             params = {**params, OUTPUT: params[EMBEDDING].T}
         narrowed = {

@@ -134,4 +134,4 @@ def quantized_bits(name: str, bits: int, backend: Backend) -> int:
     Integer products round their input too, and the output matrix's has outliers a hundred times
     its median. Twice the bits there take two thirds off the error in Flan-T5-large's logits.
     """
-    return 2 * bits if name == OUTPUT and backend.native else bits
+    return 2 * bits if name == OUTPUT and backend.rounds_activations else bits

@@ -5,12 +5,11 @@ import math
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from speculative.checkpoints.hub import Json
+from speculative.kernels import Rotation
 from speculative.models.config_json import ConfigJson
-
-Rotation = tuple[Float[Array, "batch n half_size"], Float[Array, "batch n half_size"]]  # cos, sin
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -203,7 +203,15 @@ class T5Config(ModelConfig):
         for i, bias in enumerate(self._position_biases(params, "decoder", self.decoder_layers)):
             layer, source = under(params, f"decoder/layers_{i}/"), state.cross_attention[i]
             x, cache = _decoder_layer(
-                self, layer, x, state.self_attention[i], source, state.source_length, span, bias
+                self,
+                backend,
+                layer,
+                x,
+                state.self_attention[i],
+                source,
+                state.source_length,
+                span,
+                bias,
             )
             yield x, cache
 
@@ -243,16 +251,17 @@ def _encoder_layer(
 ) -> Activations:
     norm = functools.partial(layers.norm, params, epsilon=config.epsilon)
     x = layers.add_encoder_attention(
-        under(params, "attention/"), x, length, norm("pre_attention_layer_norm"), backend,
+        backend, under(params, "attention/"), x, length, norm("pre_attention_layer_norm"),
         config.head_size, bias,
     )  # fmt: skip
     mlp = under(params, "mlp/")
-    return layers.add_mlp(mlp, x, length, norm("pre_mlp_layer_norm"), config.activation)
+    return layers.add_mlp(backend, mlp, x, length, norm("pre_mlp_layer_norm"), config.activation)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def _decoder_layer(
     config: T5Config,
+    backend: Backend,
     params: Params,
     x: Activations,
     cache: KVCache,
@@ -263,15 +272,16 @@ def _decoder_layer(
 ) -> tuple[Activations, KVCache]:
     norm = functools.partial(layers.norm, params, epsilon=config.epsilon)
     x, cache = layers.add_self_attention(
-        under(params, "self_attention/"), x, span, norm("pre_self_attention_layer_norm"), cache,
-        config.head_size, bias,
+        backend, under(params, "self_attention/"), x, span, norm("pre_self_attention_layer_norm"),
+        cache, config.head_size, bias,
     )  # fmt: skip
     x = layers.add_cross_attention(
-        under(params, "encoder_decoder_attention/"), x, span,
+        backend, under(params, "encoder_decoder_attention/"), x, span,
         norm("pre_cross_attention_layer_norm"), cross_cache, source_length, config.head_size,
     )  # fmt: skip
     mlp = under(params, "mlp/")
-    return layers.add_mlp(mlp, x, span.count, norm("pre_mlp_layer_norm"), config.activation), cache
+    x = layers.add_mlp(backend, mlp, x, span.count, norm("pre_mlp_layer_norm"), config.activation)
+    return x, cache
 
 
 class PublishedCheckpoint(NamedTuple):

@@ -13,8 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from speculative import kernels
-from speculative.kernels import Backend, KVCache, Norm, Span, Window
+from speculative.kernels import Backend, KVCache, Norm, Rotation, Source, Span, Window
 from speculative.models import layers, parameters
 from speculative.models.config import Activations, KnownModel, LayerOutputs, ModelCache
 from speculative.models.config_json import ConfigJson
@@ -27,7 +26,6 @@ from speculative.models.parameters import (
     Table,
     under,
 )
-from speculative.models.rope import Rotation
 
 _END_OF_IMAGE = "token_embedder/end_of_image"
 _ENCODER_PREFIXES = ("encoder.", "encoder.text_model.")  # transformers has saved both.
@@ -124,7 +122,7 @@ class T5GemmaConfig(GemmaConfig):
         for i in range(self.decoder_layers):
             attention = under(params, f"decoder/layers_{i}/{name}/")
             keys, values = layers.project(
-                attention, ["key", "value"], x, length, norm, self.head_size
+                backend, attention, ["key", "value"], x, length, norm, self.head_size
             )
             if self.merges_attention:
                 keys = backend.normalize(keys, self.norm(attention, "key_norm"), length)
@@ -198,11 +196,14 @@ def _encoder_layer(
     rotation: Rotation,
 ) -> Activations:
     own = under(params, "self_attention/")
-    queries, keys, values = layers.project_and_rotate(
-        own, backend, x, length, config.norm(own, "pre_norm"), config.head_size, rotation
+    queries, keys, values = layers.project_with_head_norms(
+        backend, own, x, length, config.norm(own, "pre_norm"), config.head_size
     )
-    cache = backend.fill_cache(keys, values, length)
-    attended = layers.attend_to_all(queries, cache, length, window=window, **config.scoring)
+    queries = backend.rotate(queries, *rotation)
+    cache = backend.fill_cache(backend.rotate(keys, *rotation), values, length)
+    attended = layers.attend_to_all(
+        backend, queries, cache, length, window=window, **config.scoring
+    )
     x = config.add_attended(backend, own, attended, length, x)
     return config.add_mlp(backend, params, x, length)
 
@@ -215,7 +216,7 @@ def _decoder_layer(
     params: Params,
     x: Activations,
     cache: KVCache,
-    source: tuple[KVCache, Array],
+    source: Source,
     span: Span,
     rotation: Rotation,
 ) -> tuple[Activations, KVCache]:
@@ -226,8 +227,10 @@ def _decoder_layer(
     if not config.merges_attention:
         cross, (cross_cache, length) = under(params, "encoder_decoder_attention/"), source
         norm = config.norm(cross, "pre_norm")
-        (queries,) = layers.project(cross, ["query"], x, span.count, norm, config.head_size)
-        attended = kernels.attend(queries, cross_cache, span, length=length, **config.scoring)
+        (queries,) = layers.project(
+            backend, cross, ["query"], x, span.count, norm, config.head_size
+        )
+        attended = backend.attend(queries, cross_cache, span, length=length, **config.scoring)
         x = config.add_attended(backend, cross, attended, span.count, x)
     return config.add_mlp(backend, params, x, span.count), cache
 

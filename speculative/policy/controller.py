@@ -176,8 +176,16 @@ class Timed(FirstGuess):
         return per_input_token * work.rows * work.input_tokens / output
 
 
+def first_guess(policy: Policy, options: Options, rules: Rules, work: Workload) -> Controller:
+    """`control` without a clock."""
+    plain = policy.plain_decoder_if_large(options, rules, work.size)
+    return Controller(plain) if plain else FirstGuess(policy, options, rules, work)
+
+
 def control(policy: Policy, options: Options, rules: Rules, work: Workload) -> Controller:
     """The clock decides wherever the strategy is left to `auto` and cannot change the output."""
+    if plain := policy.plain_decoder_if_large(options, rules, work.size):
+        return Controller(plain)
     is_free = options.gamma == "auto" and not (options.draft_nodes or options.draft_beams)
     is_timed = is_free and policy.drafts and not options.depends_on_draft
     return (Timed if is_timed else FirstGuess)(policy, options, rules, work)

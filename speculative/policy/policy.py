@@ -1,5 +1,6 @@
 """A target's drafts: the strategies that they allow, a first guess at the best, and its decoder."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -76,7 +77,28 @@ class Policy:
 
     def guessed_decoder(self, options: Options, rules: Rules, rows: int) -> AnyDecoder:
         """For a loop inside another program, which no host can time or revise."""
-        return self.decoder(self.first_guess(options, Workload(rows, rows)), options, rules)
+        plain = self.plain_decoder_if_large(options, rules, rows)
+        return plain or self.decoder(
+            self.first_guess(options, Workload(rows, rows)), options, rules
+        )
+
+    def plain_decoder_if_large(
+        self, options: Options, rules: Rules, size: int
+    ) -> AnyDecoder | None:
+        """For a batch that begins too large for the target's decoding kernels, and so for a draft.
+
+        It never drafts, since its other kernels would round a draft's passes differently.
+        """
+        if not isinstance(self._target, LoadedModel):
+            return None
+        rows = size * options.num_beams
+        backend = self._target.backend.for_batch(rows)
+        if backend is self._target.backend:
+            return None
+        if self.drafts and options.gamma != 0:
+            self.say_plain(_too_slow(self.drafts[0].name, rows))
+        decoder: Any = self.decoder(PLAIN, dataclasses.replace(options, gamma=0), rules)
+        return decoder.replace(target=self._target.on(backend))
 
     def first_guess(self, options: Options, work: Workload, timed: bool = False) -> Strategy:
         if options.num_beams > 1:
@@ -174,7 +196,7 @@ class Policy:
     @functools.cached_property
     def _timed_models(self) -> list[LoadedModel]:
         """XLA would compile a program for each number of tokens, so there only loops are timed."""
-        if not self._target.backend.native:
+        if not self._target.backend.skips_unused:
             return []
         drafters = [] if self._has_own_drafter else [*self._built.values()]
         found = jax.tree.leaves(drafters, is_leaf=lambda node: isinstance(node, LoadedModel))

@@ -56,7 +56,7 @@ class TrialsFile:
 
 def _path(backend: Backend, *subject: object) -> Path:
     mesh = backend.partitioner and dict(backend.partitioner.mesh.shape)
-    device = backend.device.device_kind, mesh, backend.native, backend.dtype
+    device = backend.device.device_kind, mesh, backend.name, backend.dtype
     machine = host.cpu_name(), host.thread_count(), host.speed_switches()
     described = repr((cache.code_version(), device, machine, subject))
     return cache.folder("timings") / hashlib.sha256(described.encode()).hexdigest()

@@ -9,7 +9,7 @@ import pytest
 from speculative import Error
 from speculative.drafters.ngram_table import NgramTable
 from speculative.hardware import gpus
-from speculative.kernels import Backend
+from speculative.kernels import XlaBackend
 from speculative.loading import placement
 from speculative.loading.names import open_checkpoint
 from tests import processes, tiny
@@ -117,7 +117,7 @@ def test_a_card_s_memory_follows_jax_s_fraction(monkeypatch):
 
 
 def test_a_model_that_does_not_fit_names_jax_s_memory_fraction(monkeypatch):
-    monkeypatch.setattr(Backend, "device", types.SimpleNamespace(platform="gpu"))
-    devices, backend = placement.Devices([], 12e9), Backend(dtype="bfloat16")
+    monkeypatch.setattr(XlaBackend, "device", types.SimpleNamespace(platform="gpu"))
+    devices, backend = placement.Devices([], 12e9), XlaBackend(dtype="bfloat16")
     with pytest.raises(Error, match="XLA_PYTHON_CLIENT_MEM_FRACTION"):
         placement.require_room(open_checkpoint("flan_t5_xxl"), [], backend, devices)

@@ -16,7 +16,8 @@ from speculative.drafters.cascade import Cascade
 from speculative.drafters.model import ModelDrafter
 from speculative.drafters.ngram import NgramDrafter
 from speculative.drafters.ngram_table import NgramTable
-from speculative.kernels import Backend, gpu
+from speculative.kernels import XlaBackend
+from speculative.kernels.xla import gpu
 from speculative.loading.names import open_checkpoint
 from tests import tiny, toy
 
@@ -94,7 +95,7 @@ def test_phrases_are_found_as_usual_with_no_loop_of_unknown_length(on_both):
     np.testing.assert_array_equal(special, usual)
 
 
-class ForGpu(Backend):
+class ForGpu(XlaBackend):
     platform = "gpu"
 
 
@@ -109,7 +110,7 @@ class ForGpu(Backend):
 )
 def test_the_kernels_give_the_usual_logits(tmp_path, on_both, monkeypatch, write, sizes, bits):
     checkpoint = open_checkpoint(write(tmp_path / "model", **sizes))
-    model = checkpoint.load(Backend(dtype="bfloat16")).quantize(bits)
+    model = checkpoint.load(XlaBackend(dtype="bfloat16")).quantize(bits)
     one, tokens = np.ones(1, np.int32), np.arange(3, 15, dtype=np.int32)[None]
     monkeypatch.setattr(gpu, "_SMALL_ATTENTION", 0 if bits == 8 else 2**20)
 

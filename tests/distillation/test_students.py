@@ -9,7 +9,7 @@ from speculative.distillation import batches, scores
 from speculative.distillation.students import choose_student
 from speculative.distillation.teacher import Teacher
 from speculative.distillation.trainer import Objective, Trainer
-from speculative.kernels import Backend
+from speculative.kernels import XlaBackend
 from speculative.loading.distilled import MANIFEST, DraftManifest
 from speculative.loading.names import open_checkpoint
 from speculative.loading.target import Target
@@ -51,7 +51,9 @@ def test_a_head_learns_and_then_drafts_as_it_was_trained(saved, tmp_path, name):
     examples = teacher.examples(generator.prompts(INPUTS, options), plain)
     batch, ids = batches.padded(examples, batches.Shape(8, 16, 4)), generator.target.vocab_size
     vocabulary = np.unique(np.concatenate([each.ids[:, :2].ravel() for each in examples]))
-    trainer = Trainer(Objective(student, Backend(), 0), student.initial(examples), vocabulary, ids)
+    trainer = Trainer(
+        Objective(student, XlaBackend(), 0), student.initial(examples), vocabulary, ids
+    )
     losses = [trainer.step(batch, 0.02) for _ in range(60)]
     assert losses[-1] < losses[0]
 

@@ -22,7 +22,7 @@ class Pair:
     def __init__(self, loaded, draft):
         self.generator, self._uncached = loaded.with_draft(draft), loaded.with_draft(draft)
         self._uncached.prefix_cache_bytes = 0
-        self._tolerance = 0 if loaded.target.backend.native else 1e-4
+        self._tolerance = 0 if loaded.target.backend.name == "native" else 1e-4
 
     def cached_tokens(self, *inputs, **keywords):
         self.results, expected = (

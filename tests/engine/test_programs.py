@@ -11,6 +11,7 @@ from speculative.decoding import rows
 from speculative.engine import programs, saved_programs
 from speculative.engine.programs import Programs
 from speculative.io import cache
+from speculative.kernels import XlaBackend
 
 
 @pytest.fixture
@@ -23,7 +24,7 @@ def fresh(monkeypatch, tmp_path):
 
 def first(width, dtype=np.int32):
     count = np.array([2], dtype)
-    return Programs(None).get(rows.first, count, width=width)(count).tolist()
+    return Programs(XlaBackend()).get(rows.first, count, width=width)(count).tolist()
 
 
 def test_only_the_latest_programs_are_kept_in_memory(fresh, monkeypatch):
@@ -55,8 +56,8 @@ def test_what_a_saved_program_gives_can_be_carried_by_a_new_loop(fresh):
     count = np.int32([2])
     for _ in range(2):  # Compiled, then read from the disk.
         programs._compiled.clear()
-        flags = Programs(None).get(rows.first, count, width=3)(count)
-        assert Programs(None).get(flipped, flags)(flags).tolist() == [[False, False, True]]
+        flags = Programs(XlaBackend()).get(rows.first, count, width=3)(count)
+        assert Programs(XlaBackend()).get(flipped, flags)(flags).tolist() == [[False, False, True]]
 
 
 def test_equal_keys_name_one_file_whichever_of_their_parts_are_shared():

@@ -9,7 +9,8 @@ import pytest
 from speculative import Error
 from speculative.hardware import host
 from speculative.io import cache
-from speculative.kernels import build, choose_backend
+from speculative.kernels import choose_backend
+from speculative.kernels.native import build
 from tests import processes
 
 
@@ -181,6 +182,6 @@ def test_a_gpu_gets_bfloat16_only_if_it_has_the_arithmetic(capability, dtype):
 def test_a_tpu_gets_xla_in_bfloat16():
     tpu = types.SimpleNamespace(platform="tpu")
     backend = choose_backend("auto", None, tpu)
-    assert (backend.native, backend.dtype) == (False, "bfloat16")
+    assert (backend.name, backend.dtype) == ("xla", "bfloat16")
     with pytest.raises(Error, match="kernels=native runs on a CPU"):
         choose_backend("native", None, tpu)

@@ -10,13 +10,14 @@ import pytest
 
 from speculative import kernels
 from speculative.decoding.protocols import Tree
-from speculative.kernels import Backend, Norm, Span, Window, build
-from speculative.kernels.packing import pack
+from speculative.kernels import NativeBackend, Norm, Span, Window, XlaBackend
+from speculative.kernels.native import build
+from speculative.kernels.native.packing import pack
 
-BACKENDS = pytest.mark.parametrize("native", [True, False], ids=["native", "xla"])
+NATIVE = NativeBackend()
+BACKENDS = pytest.mark.parametrize("backend", [NATIVE, XlaBackend()], ids=["native", "xla"])
 
-write = jax.jit(kernels.write)
-linear = jax.jit(kernels.linear, static_argnames=["activation", "gated"])
+linear = jax.jit(NATIVE.linear, static_argnames=["activation", "gated"])
 
 
 def normal(*shape, seed=0):
@@ -58,7 +59,7 @@ def test_products_of_every_row_count(store, depth, columns):
 @BACKENDS
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize(("centred", "gated"), [(False, True), (True, False)])
-def test_the_fused_operations(native, activation, centred, gated):
+def test_the_fused_operations(backend, activation, centred, gated):
     x, count = normal(2, 5, 45) + 1, np.int32([5, 2])
     scale, shift, residual = normal(45), normal(45, seed=1), normal(2, 5, 77)
     matrices = [normal(45, 77, seed=i) for i in range(1 + gated)]
@@ -68,26 +69,27 @@ def test_the_fused_operations(native, activation, centred, gated):
     y = ACTIVATIONS[activation](h @ matrices[0] + biases[0])
     y = y * (h @ matrices[1] + biases[1]) if gated else y
     fused = functools.partial(
-        kernels.linear, biases=biases, gated=gated, activation=activation, residual=residual,
+        backend.linear, biases=biases, gated=gated, activation=activation, residual=residual,
         norm=Norm(scale, 0.01, shift if centred else None),
     )  # fmt: skip
-    (found,) = jax.jit(fused)(x, list(map(Backend(native).matrix_store(), matrices)), count)
+    (found,) = jax.jit(fused)(x, list(map(backend.store_matrix, matrices)), count)
     assert_rows_close(found, y + residual, count)
 
 
 def test_several_matrices_in_one_pass():
     x, matrices = normal(1, 3, 20), [normal(20, 40), in_bfloat16(normal(20, 7)), normal(20, 64)]
-    found = kernels.linear(x, list(map(pack, matrices)), np.int32([3]))
+    found = NATIVE.linear(x, list(map(pack, matrices)), np.int32([3]))
     for y, matrix in zip(found, matrices, strict=True):
         assert_rows_close(y, x @ matrix, [3])
     with pytest.raises(ValueError, match="quantized alike"):
-        kernels.linear(x, [pack(matrices[0]), pack(matrices[0], 8)], np.int32([3]))
+        NATIVE.linear(x, [pack(matrices[0]), pack(matrices[0], 8)], np.int32([3]))
 
 
 def weights_of(matrix):
     """What a stored matrix stands for. Rounding a row of the identity loses nothing."""
     depth, _ = kernels.matrix_shape(matrix)
-    (found,) = linear(np.eye(depth, dtype=np.float32)[None], [matrix], np.int32([depth]))
+    backend = NATIVE if isinstance(matrix, kernels.PackedMatrix) else XlaBackend()
+    (found,) = backend.linear(np.eye(depth, dtype=np.float32)[None], [matrix], np.int32([depth]))
     return np.asarray(found[0])
 
 
@@ -109,14 +111,14 @@ def test_a_matrix_is_packed_from_any_type_and_strides(dtype):
 
 @BACKENDS
 @pytest.mark.parametrize(("bits", "group", "steps"), [(8, 96, 127), (4, 32, 8)])
-def test_a_rounded_weight_is_within_half_a_step_of_its_group(native, bits, group, steps):
+def test_a_rounded_weight_is_within_half_a_step_of_its_group(backend, bits, group, steps):
     matrix = normal(96, 50) * np.logspace(-3, 3, 50, dtype=np.float32)
     matrix[:32] *= 0.01
     matrix[:, 7] = 0
-    stored = Backend(native).matrix_store(bits)(matrix)
+    stored = backend.store_matrix(matrix, bits)
     assert kernels.matrix_bits(stored) == bits
     step = np.abs(matrix).reshape(-1, group, 50).max(1).repeat(group, 0) / steps
-    if native and bits == 8 and not build.chosen_variant().has_dot_product:
+    if backend is NATIVE and bits == 8 and not build.chosen_variant().has_dot_product:
         # The 16 weights whose products share 16 bits are also no longer than 208 steps together.
         lengths = np.sqrt(np.square(matrix).reshape(-1, 8, 2, 2, 50).sum((1, 3)))
         step = np.maximum(step, lengths.max((0, 1)) / 208)
@@ -166,7 +168,7 @@ def test_a_row_that_lies_along_a_column_does_not_overflow(power):
 def test_a_row_s_bits_do_not_depend_on_its_neighbours(bits):
     x, matrices = normal(2, 300, 2100), [pack(normal(2100, 70, seed=i), bits) for i in range(2)]
     options = {"norm": Norm(normal(2100), 1e-6), "activation": "gelu", "gated": True}
-    run = jax.jit(lambda x, matrices, count: kernels.linear(x, matrices, count, **options)[0][1, 0])
+    run = jax.jit(lambda x, matrices, count: NATIVE.linear(x, matrices, count, **options)[0][1, 0])
     alone, *others = (run(x, matrices, np.int32([used, 1])) for used in [*range(26), 300])
     for other in others:
         np.testing.assert_array_equal(other, alone)
@@ -226,16 +228,16 @@ def attention(q, k, v, first, visible, bias):
 @BACKENDS
 @pytest.mark.parametrize("causal", [True, False])
 @pytest.mark.parametrize(("size", "group"), [(6, 1), (64, 3)])
-def test_attention_uses_each_row_s_own_position_and_no_stale_entry(native, causal, size, group):
+def test_attention_uses_each_row_s_own_position_and_no_stale_entry(backend, causal, size, group):
     q = normal(2, 15, 3 * group, size)
     k, v = normal(2, 90, 3, size), normal(2, 90, 3, size, seed=1)
     bias, span = normal(3 * group, 41), Span(np.int32([70, 2]), np.int32([15, 4]))
     length = span.position + span.count
-    (cache,) = Backend(native).empty_caches(1, 2, 90, 3, size)
-    stale = np.full_like(k, np.nan if native else 1e4)
-    cache = write(cache, stale, stale, Span(np.int32([0, 0]), np.int32([90, 90])))
-    cache = write(cache, k, v, Span(np.int32([0, 0]), length))
-    attend = jax.jit(functools.partial(kernels.attend, scale=0.5))
+    (cache,) = backend.empty_caches(1, 2, 90, 3, size)
+    stale = np.full_like(k, np.nan if backend is NATIVE else 1e4)
+    cache = jax.jit(backend.write)(cache, stale, stale, Span(np.int32([0, 0]), np.int32([90, 90])))
+    cache = jax.jit(backend.write)(cache, k, v, Span(np.int32([0, 0]), length))
+    attend = jax.jit(functools.partial(backend.attend, scale=0.5))
     found = np.asarray(attend(q, cache, span, length=None if causal else length, bias=bias))
     for row, end in enumerate(length):
         visible = (lambda d: d <= 0) if causal else (lambda d: True)
@@ -245,16 +247,16 @@ def test_attention_uses_each_row_s_own_position_and_no_stale_entry(native, causa
 
 @BACKENDS
 @pytest.mark.parametrize("causal", [True, False])
-def test_a_window_a_soft_cap_and_a_second_cache_share_one_softmax(native, causal):
+def test_a_window_a_soft_cap_and_a_second_cache_share_one_softmax(backend, causal):
     q, k, v = normal(1, 9, 4, 6), normal(1, 110, 2, 6), normal(1, 110, 2, 6, seed=1)
     span, length, extra = Span(np.int32([70]), np.int32([9])), np.int32([90]), np.int32([17])
 
     @jax.jit
     def run(q, k, v):
-        cache = Backend(native).fill_cache(k[:, :90], v[:, :90], length)
-        source = Backend(native).fill_cache(k[:, 90:], v[:, 90:], extra), extra
+        cache = backend.fill_cache(k[:, :90], v[:, :90], length)
+        source = backend.fill_cache(k[:, 90:], v[:, 90:], extra), extra
         options = {"soft_cap": 2.0, "window": Window(21, 3), "source": source}
-        return kernels.attend(q, cache, span, length=None if causal else length, **options)
+        return backend.attend(q, cache, span, length=None if causal else length, **options)
 
     slots = np.arange(110)
     distance = slots - np.arange(70, 79)[:, None]
@@ -266,7 +268,7 @@ def test_a_window_a_soft_cap_and_a_second_cache_share_one_softmax(native, causal
 
 
 @BACKENDS
-def test_a_window_counts_a_node_s_ancestors_and_not_the_slots_between_them(native):
+def test_a_window_counts_a_node_s_ancestors_and_not_the_slots_between_them(backend):
     q, k, v = (normal(1, 100, 1, 6, seed=seed) for seed in range(3))
     path = np.r_[:40, 41:100:2]  # From slot 40 on, two branches take turns.
     positions = np.int32([np.r_[:40, np.arange(40, 70).repeat(2)]])
@@ -275,18 +277,18 @@ def test_a_window_counts_a_node_s_ancestors_and_not_the_slots_between_them(nativ
     @jax.jit
     def last(k, v, tree):
         slots = np.int32([k.shape[1]])
-        cache, span = Backend(native).fill_cache(k, v, slots), Span(slots - 1, np.int32([1]), tree)
-        return kernels.attend(q[:, -1:], cache, span, window=Window(33))
+        cache, span = backend.fill_cache(k, v, slots), Span(slots - 1, np.int32([1]), tree)
+        return backend.attend(q[:, -1:], cache, span, window=Window(33))
 
     found, expected = last(k, v, tree), last(k[:, path], v[:, path], None)
-    np.testing.assert_allclose(found, expected, rtol=0, atol=0 if native else 1e-6)
+    np.testing.assert_allclose(found, expected, rtol=0, atol=0 if backend is NATIVE else 1e-6)
 
 
 @BACKENDS
-def test_a_norm_on_its_own_takes_heads_and_a_residual(native):
+def test_a_norm_on_its_own_takes_heads_and_a_residual(backend):
     x, residual, count = normal(2, 30, 3, 13), normal(2, 30, 3, 13, seed=1), np.int32([30, 2])
     norm = Norm(normal(13), 0.01, normal(13, seed=1))
-    found = jax.jit(lambda x: Backend(native).normalize(x, norm, count, residual))(x)
+    found = jax.jit(lambda x: backend.normalize(x, norm, count, residual))(x)
     h = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 0.01)
     assert_rows_close(found, residual + h * norm.scale + norm.bias, count)
 
@@ -298,22 +300,22 @@ def test_an_int8_model_s_cache_is_a_float_cache_of_rounded_entries_in_half_the_m
 
     def attended(backend, k, v):
         cache = backend.fill_cache(k, v, count)
-        cache = kernels.keep(cache, slots, Span(np.int32([2]), np.int32([3])))
-        return kernels.attend(q, cache, Span(np.int32([0]), count)), cache.keys.nbytes
+        (cache,) = backend.keep([cache], slots, Span(np.int32([2]), np.int32([3])))
+        return backend.attend(q, cache, Span(np.int32([0]), count)), cache.keys.nbytes
 
-    found, halved = attended(Backend(True, "int8"), k, v)
-    expected, whole = attended(Backend(True), in_bfloat16(k), in_bfloat16(v))
+    found, halved = attended(NativeBackend(dtype="int8"), k, v)
+    expected, whole = attended(NATIVE, in_bfloat16(k), in_bfloat16(v))
     np.testing.assert_array_equal(found, expected)
     assert 2 * halved == whole
 
 
 @BACKENDS
-def test_a_write_past_the_end_is_dropped(native):
-    (cache,) = Backend(native).empty_caches(1, 1, 32, 1, 32)
+def test_a_write_past_the_end_is_dropped(backend):
+    (cache,) = backend.empty_caches(1, 1, 32, 1, 32)
     old, new = normal(1, 32, 1, 32), normal(1, 5, 1, 32)
-    cache = write(cache, old, old, Span(np.int32([0]), np.int32([32])))
+    cache = jax.jit(backend.write)(cache, old, old, Span(np.int32([0]), np.int32([32])))
     overrun, fitted = (
-        kernels.write(cache, new, new, Span(np.int32([30]), np.int32([count]))) for count in (5, 2)
+        backend.write(cache, new, new, Span(np.int32([30]), np.int32([count]))) for count in (5, 2)
     )
     jax.tree.map(np.testing.assert_array_equal, overrun, fitted)
     assert not np.array_equal(fitted.keys, cache.keys)

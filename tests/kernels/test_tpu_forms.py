@@ -7,14 +7,15 @@ import numpy as np
 import pytest
 
 import speculative
-from speculative.kernels import Backend, xla
+from speculative.kernels import XlaBackend
+from speculative.kernels.xla import operations as xla
 from speculative.loading.names import open_checkpoint
 
 ONE = np.ones(1, np.int32)
 TOKENS = np.arange(3, 40, dtype=np.int32)[None]
 
 
-class ForTpu(Backend):
+class ForTpu(XlaBackend):
     platform = "tpu"
 
 
@@ -41,7 +42,7 @@ def test_they_give_the_usual_tokens_and_probabilities(folders, monkeypatch, name
 
         return jax.jit(run)(open_checkpoint(getattr(folders, name)).load(backend))
 
-    usual = decode(Backend())
+    usual = decode(XlaBackend())
     monkeypatch.setattr(xla, "_on_tpu", lambda special, usual, *operands: special(*operands))
     special = decode(FOR_TPU)
     np.testing.assert_array_equal(special.tokens, usual.tokens)

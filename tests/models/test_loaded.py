@@ -8,7 +8,8 @@ import pytest
 
 from speculative import kernels as operations
 from speculative.decoding.protocols import Inputs, Tree
-from speculative.kernels import Backend, xla
+from speculative.kernels import XlaBackend
+from speculative.kernels.xla import operations as xla
 from speculative.loading.names import open_checkpoint
 from speculative.models import layers
 from speculative.models import model as loaded
@@ -116,7 +117,7 @@ def test_a_long_source_is_read_in_pieces_to_the_same_effect(folders, monkeypatch
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["t5", "llama"])
 def test_memory_grows_linearly_with_the_input(folders, name):
-    model = open_checkpoint(getattr(folders, name)).abstract(Backend())
+    model = open_checkpoint(getattr(folders, name)).abstract(XlaBackend())
 
     def temporary_bytes(width):
         long, short = np.zeros((1, width), np.int32), np.zeros((1, 1), np.int32)

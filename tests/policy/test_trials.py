@@ -8,7 +8,7 @@ import pytest
 from speculative import theory
 from speculative.decoding.rules import Rules
 from speculative.drafters.registry import parse_draft
-from speculative.kernels import Backend
+from speculative.kernels import XlaBackend
 from speculative.loading.checkpoint import Checkpoint
 from speculative.loading.names import open_checkpoint
 from speculative.loading.target import Target
@@ -47,7 +47,7 @@ SLOW, FAST = Device(0.6, 0.3, 0.6), Device(0.85, 0.05, 0.05)
 def new_policy(tmp_path, monkeypatch):
     monkeypatch.setenv("SPECULATIVE_CACHE", str(tmp_path))
     target = Target(open_checkpoint("t5_base"), None)
-    model, drafts = target.checkpoint.abstract(Backend()), [parse_draft("t5_small", target)]
+    model, drafts = target.checkpoint.abstract(XlaBackend()), [parse_draft("t5_small", target)]
     return lambda: Policy(model, drafts, is_default=True, load=Checkpoint.abstract)
 
 

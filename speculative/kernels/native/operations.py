@@ -1,4 +1,4 @@
-"""The CPU back end: calls into csrc/ through `jax.ffi`."""
+"""Calls into csrc/ through `jax.ffi`."""
 
 import ctypes
 import functools
@@ -12,12 +12,13 @@ from jaxtyping import Array
 
 from speculative.errors import Error, first_line
 from speculative.hardware import host
-from speculative.kernels import build
+from speculative.kernels.native import build
 from speculative.kernels.operands import (
     Activation,
     KVCache,
     Norm,
     PackedMatrix,
+    PanelCache,
     Scoring,
     Span,
     Window,
@@ -118,12 +119,12 @@ def _cache_shapes(shape: Sequence[int], dtype: str) -> list[jax.ShapeDtypeStruct
 def fill_cache(keys: Array, values: Array, count: Array, dtype: str) -> KVCache:
     shapes = _cache_shapes(keys.shape, dtype)
     filled = jax.ffi.ffi_call("speculative_fill", shapes)(keys, values, count)
-    return KVCache(filled[0], filled[1], native=True)
+    return PanelCache(filled[0], filled[1])
 
 
 def empty_caches(layers: int, shape: Sequence[int], dtype: str) -> list[KVCache]:
     keys, values = _cache_shapes(shape, dtype)
-    return allocate([KVCache(keys, values, native=True)] * layers)  # type: ignore[arg-type]
+    return allocate([PanelCache(keys, values)] * layers)  # type: ignore[arg-type]
 
 
 def allocate(like: list[KVCache]) -> list[KVCache]:
@@ -142,7 +143,7 @@ def _update(operation: str, cache: KVCache, *operands: Array) -> KVCache:
     shapes = [jax.ShapeDtypeStruct(part.shape, part.dtype) for part in jax.tree.leaves(cache)]
     call = jax.ffi.ffi_call(f"speculative_{operation}", shapes, input_output_aliases={0: 0, 1: 1})
     keys, values = call(cache.keys, cache.values, *operands)
-    return KVCache(keys, values, native=True)
+    return PanelCache(keys, values)
 
 
 def write(cache: KVCache, keys: Array, values: Array, span: Span) -> KVCache:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from speculative.kernels import native
+from speculative.kernels.native import operations
 from speculative.kernels.operands import PackedMatrix
 
 _SLAB_BYTES = 64 << 20
@@ -63,7 +63,7 @@ def pack(matrix: np.ndarray, bits: int | None = None) -> PackedMatrix:
     depth, columns = matrix.shape
     strides = (stride // matrix.itemsize for stride in matrix.strides)
     panels = _new_panels(depth, columns, bits)
-    native.library().speculative_pack(
+    operations.library().speculative_pack(
         matrix.ctypes.data, 8 * matrix.itemsize, depth, columns, *strides, panels.ctypes.data, bits
     )
     return PackedMatrix(share_with_xla(panels), depth, columns, bits)
@@ -71,7 +71,7 @@ def pack(matrix: np.ndarray, bits: int | None = None) -> PackedMatrix:
 
 def quantize(matrix: PackedMatrix, bits: int) -> PackedMatrix:
     source, panels = np.asarray(matrix.panels), _new_panels(matrix.depth, matrix.columns, bits)
-    native.library().speculative_repack(
+    operations.library().speculative_repack(
         source.ctypes.data, matrix.bits, matrix.depth, matrix.columns, panels.ctypes.data, bits
     )
     return matrix.replace(panels=share_with_xla(panels), bits=bits)
@@ -79,13 +79,13 @@ def quantize(matrix: PackedMatrix, bits: int) -> PackedMatrix:
 
 def first_columns(matrix: PackedMatrix, count: int) -> PackedMatrix:
     """Shares the matrix's memory."""
-    panels = np.asarray(matrix.panels)[: native.panel_count(count)[0]]
+    panels = np.asarray(matrix.panels)[: operations.panel_count(count)[0]]
     return matrix.replace(panels=share_with_xla(panels), columns=count)
 
 
 def _new_panels(depth: int, columns: int, bits: int) -> np.ndarray:
-    count, _ = native.panel_count(columns)
-    memory = _SLABS.take(count * native.library().speculative_panel_bytes(bits, depth))
+    count, _ = operations.panel_count(columns)
+    memory = _SLABS.take(count * operations.library().speculative_panel_bytes(bits, depth))
     return memory.view(_PANEL_TYPES[bits]).reshape(count, -1)
 
 

@@ -1,9 +1,9 @@
-"""The back end for every device, in plain JAX. Norms, softmax and all sums are float32."""
+"""The operations in plain JAX. Norms, softmax and all sums are float32."""
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,17 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from speculative.hardware import host
-from speculative.kernels import gpu, quantization
-from speculative.kernels.operands import Activation, KVCache, Norm, QuantizedMatrix, Scoring, Span
+from speculative.kernels.operands import (
+    Activation,
+    KVCache,
+    Norm,
+    QuantizedMatrix,
+    Scoring,
+    Source,
+    Span,
+)
 from speculative.kernels.partitioning import Partitioner
+from speculative.kernels.xla import gpu, quantization
 
 _T = TypeVar("_T")
 
@@ -199,16 +207,14 @@ def empty_cache(
     batch, capacity, heads, size = shape
     if platform == "gpu":
         both = jnp.zeros((batch, heads, capacity, 2 * size), dtype)
-        return KVCache(both, None, native=False, partitioner=partitioner)
+        return KVCache(both, None, partitioner=partitioner)
     if platform != "tpu":
         zeros = jnp.zeros((batch, heads, capacity, size), dtype)
-        return KVCache(zeros, zeros, native=False, partitioner=partitioner)
+        return KVCache(zeros, zeros, partitioner=partitioner)
     group = _group_size(_on_one_device(heads, partitioner), size)
     capacity, width = _round_up(capacity, _TILE_ROWS), _round_up(group * size, _TILE_LANES)
     zeros = jnp.zeros((batch, capacity, heads // group, width), dtype)
-    return KVCache(
-        zeros, zeros, native=False, partitioner=partitioner, slots_first=True, group_size=group
-    )
+    return KVCache(zeros, zeros, partitioner=partitioner, slots_first=True, group_size=group)
 
 
 def filled_cache(
@@ -222,7 +228,7 @@ def filled_cache(
         new.astype(dtype).reshape(batch, n, -1, group * size).swapaxes(1, 2)
         for new in (keys, values)
     )
-    return KVCache(keys, values, native=False, partitioner=partitioner, group_size=group)
+    return KVCache(keys, values, partitioner=partitioner, group_size=group)
 
 
 def _on_one_device(heads: int, partitioner: Partitioner | None) -> int:
@@ -345,9 +351,23 @@ def _times_cache(rows: Array, stored: Array, axis: int) -> Array:
     return _on_gpu(lambda rows: gpu.times_cache(rows, stored, axis), multiply, rows)
 
 
-def merge_attention(first: Array, first_total: Array, second: Array, second_total: Array) -> Array:
-    """Attention to two sets of keys under one softmax, from each set's own result and log total."""
-    return second + unfused(jax.nn.sigmoid(first_total - second_total) * (first - second))
+def attend_with_source(
+    attend: Callable[..., tuple[Array, Any]],
+    queries: Array,
+    cache: KVCache,
+    span: Span,
+    length: Array | None,
+    bias: Array | None,
+    scoring: Scoring,
+    source: Source | None,
+) -> Array:
+    """Attention to two caches under one softmax, from a back end's `attend` to each."""
+    if source is None:
+        return attend(queries, cache, span, length, bias, scoring)[0]
+    own, own_total = attend(queries, cache, span, length, bias, scoring, True)
+    everywhere = scoring._replace(window=None)
+    other, other_total = attend(queries, source[0], span, source[1], None, everywhere, True)
+    return other + unfused(jax.nn.sigmoid(own_total - other_total) * (own - other))
 
 
 def _as_rows(

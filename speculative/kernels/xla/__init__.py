@@ -1,0 +1,1 @@
+"""The back end for every device, in plain JAX."""
