@@ -8,8 +8,9 @@ import reprlib
 logger = logging.getLogger("speculative")
 
 _EXCERPT_LENGTH = 200  # Characters of a user's text that a message quotes.
-# Control characters but tab and newline, Unicode's line ends, and bytes that were not text.
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+# Control characters but tab and newline, Unicode's line ends, those that reorder the text after
+# them, and bytes that were not text.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class Error(Exception):
@@ -62,4 +63,7 @@ def shortened(text: str, length: int = _EXCERPT_LENGTH) -> str:
 
 def excerpt(value: object) -> str:
     """A user's value of any size or depth, as a message quotes it."""
-    return shortened(repr(value) if isinstance(value, str) else reprlib.repr(value))
+    try:
+        return shortened(repr(value) if isinstance(value, str) else reprlib.repr(value))
+    except ValueError:  # Python refuses to write an integer of thousands of digits.
+        return "too large to show"

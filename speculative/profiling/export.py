@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -11,6 +12,8 @@ if TYPE_CHECKING:
 
 _DOTS_PER_INCH = 120
 _TRUETYPE = 42  # Publishers refuse the Type 3 fonts that Matplotlib embeds by default.
+# A spreadsheet runs a cell that starts like this, unless it is a number or a lone dash.
+_FORMULA = re.compile(r"\s*(?![+-][\d.]*$)[=+@-]")
 
 
 def to_csv(rows: Sequence[Mapping[str, object]]) -> str:
@@ -19,8 +22,12 @@ def to_csv(rows: Sequence[Mapping[str, object]]) -> str:
     longest = max(rows, key=len)
     writer = csv.DictWriter(text, list(longest), lineterminator="\n")
     writer.writeheader()
-    writer.writerows(rows)
+    writer.writerows({name: _as_text(cell) for name, cell in row.items()} for row in rows)
     return text.getvalue()
+
+
+def _as_text(cell: object) -> object:
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
 
 def to_image(figure: "Figure", file_format: str) -> bytes:
