@@ -3,7 +3,6 @@
 import contextlib
 import difflib
 import json
-import math
 import numbers
 import re
 from collections.abc import Callable, Collection, Iterable
@@ -11,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from speculative.errors import Error, excerpt
 
+MAX_NUMBER = 1e30  # Options reach the device in float32, which ends at 3e38.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -42,7 +42,9 @@ def require_whole(name: str, value: object, least: int, most: int = 2**31 - 1) -
 
 
 def is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+    is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    # A huge integer has no float, and a NumPy float16 could not be compared with the limit.
+    return is_real and abs(value if isinstance(value, int) else float(value)) <= MAX_NUMBER
 
 
 def is_text(value: object) -> bool:

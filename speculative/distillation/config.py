@@ -8,6 +8,7 @@ from speculative.io.storage import is_remote
 from speculative.validation import is_number, require
 
 DEFAULT_MINUTES = 20
+_POSITIVE = "above 0, up to 1e30"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +27,7 @@ class DistillConfig:
             require(name, value, is_name, "a name or a path")
         if is_remote(os.fspath(self.output_dir)):
             raise Error("A draft is read from a local folder; name one as output_dir.")
-        require("minutes", self.minutes, is_number(self.minutes) and self.minutes > 0, "above 0")
+        require("minutes", self.minutes, is_number(self.minutes) and self.minutes > 0, _POSITIVE)
         if (rate := self.learning_rate) is not None:
-            require("learning_rate", rate, is_number(rate) and rate > 0, "above 0")
+            require("learning_rate", rate, is_number(rate) and rate > 0, _POSITIVE)
         require_extra("distill", "distill", "optax")
