@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from absl import flags as absl_flags
 
-from speculative.errors import Error
+from speculative.errors import Error, excerpt
+from speculative.io.storage import is_remote
 from speculative.options import DECLARATIONS, Group, remedy_for
 
 
@@ -18,6 +19,14 @@ class Flag(NamedTuple):
     name: str
     define: Callable[..., Any]
     help: str
+
+    @property
+    def takes_one_value(self) -> bool:
+        return self.define in (
+            absl_flags.DEFINE_string,
+            absl_flags.DEFINE_integer,
+            absl_flags.DEFINE_float,
+        )
 
 
 def text(name: str, help: str) -> Flag:
@@ -82,6 +91,9 @@ INPUT = (
     text("quoting", "How a table is quoted: csv or none. Default: detected."),
     whole("limit", "Use only the first N inputs."),
 )
+IGNORE_ROW_SETTINGS = switch(
+    "ignore_row_settings", "Leave out a request's own max_tokens, stop, etc."
+)
 PREFIX = text("prefix", "Text put before each input.")
 QUIET = switch("quiet", "Print only results and errors.")
 OUTPUT_DIR = text("output_dir", "The folder to write to, local or gs://.")
@@ -112,6 +124,8 @@ def parse(argv: Sequence[str], known: Sequence[Flag], usage: str) -> Arguments |
     values = absl_flags.FlagValues()
     for flag in known:
         flag.define(flag.name, None, flag.help, flag_values=values, module_name=__name__)
+        if flag.takes_one_value or values[flag.name].boolean:
+            _refuse_a_second_value(values[flag.name])
     try:
         rest = values(["speculative", *_normalize(argv[:end]), *argv[end:]])[1:]
     except absl_flags.UnrecognizedFlagError as error:
@@ -120,6 +134,22 @@ def parse(argv: Sequence[str], known: Sequence[Flag], usage: str) -> Arguments |
     except absl_flags.Error as error:
         raise Error(f"{str(error).rstrip('.')}; see --help.") from error
     return Arguments({name: values[name].value for name in values if values[name].present}, rest)
+
+
+def _refuse_a_second_value(flag: absl_flags.Flag) -> None:
+    """absl would keep the last."""
+    parse = flag.parse
+
+    def parse_once(argument: str) -> None:
+        first = flag.value
+        parse(argument)
+        if flag.present > 1 and flag.value != first:
+            raise Error(
+                f"--{flag.name} takes one value, and was given {excerpt(first)} and "
+                f"{excerpt(flag.value)}; give it once."
+            )
+
+    flag.parse = parse_once  # type: ignore[method-assign,assignment]
 
 
 def _normalize(argv: Sequence[str]) -> list[str]:
@@ -146,6 +176,10 @@ def output_path(arguments: Arguments, default: str | None, flag: str = "output")
     name = arguments.flags.get(flag, default)
     if not name:
         raise Error(f"No {flag} was named; add --{flag} FILE.")
+    if is_remote(name):
+        raise Error(f"This command cannot write {name} to a bucket; name a local file.")
+    if "://" in name:
+        raise Error(f"Cannot write to the address {name}; name a local file.")
     path = Path(name).expanduser()
     if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
         raise Error(f"Cannot write the output {path}; name a file in a writable folder.")
