@@ -47,6 +47,8 @@ def follow(
 
     has_beams = values.get("num_beams", 1) != 1
     taken = _strategy(values, given, has_beams, is_named=source not in ("model", "none"))
+    if {**(defaults or {}), **taken, **given}.get("beam_search") == "transformers":
+        taken |= _translated(values, "beams")
     taken |= _translated(values, "controls", "sizes") | _lengths(values, given, has_encoder)
     if "bad_words" in given:
         given["bad_words"] = _bad_words(values, checked.bad_words)
@@ -91,8 +93,6 @@ def _strategy(values: Values, given: Values, has_beams: bool, is_named: bool) ->
     taken = {"num_beams": beams} if has_beams else {}
     if has_beams or is_named:
         taken["beam_search"] = "transformers"
-    if (taken | dict(given)).get("beam_search") == "transformers":
-        taken |= _translated(values, "beams")
     if is_sampled:
         taken |= _SAMPLING_DEFAULTS if samples or is_named else {}
         taken |= _translated(values, "sampling")

@@ -7,6 +7,7 @@ from typing import Any, Self, TypeAlias
 
 from speculative.engine.request import Prompt
 from speculative.errors import Error, excerpt, logger
+from speculative.io.inputs.records import INPUT_VERSION
 from speculative.loading.target import Target
 from speculative.models.config import ModelConfig, SpecialTokens
 from speculative.options import CONTINUATION_TOKENS, MAX_ENCODER_INPUT, Options
@@ -32,10 +33,11 @@ class InputProcessor:
 
     config: ModelConfig
     tokenizer: Tokenizer | None
+    version: int = INPUT_VERSION  # Older only for stored work that is resumed.
 
     @classmethod
-    def of(cls, target: Target) -> Self:
-        return cls(target.checkpoint.config, target.tokenizer)
+    def of(cls, target: Target, version: int = INPUT_VERSION) -> Self:
+        return cls(target.checkpoint.config, target.tokenizer, version)
 
     def prompt(self, index: int, given: Any, options: Options, label: str = "") -> Prompt:
         label = label or f"Input {index + 1}"
@@ -137,7 +139,7 @@ class InputProcessor:
         if isinstance(given, Conversation):
             kept = truncate_conversation(given, lambda chat: self._encode(chat, label), most)
         elif not self.config.has_encoder:
-            kept = tokens[-most:]  # The end is what the output continues.
+            kept = self._cut_prompt(tokens, most)
         elif isinstance(given, str):
             kept = self._cut_text(tokens, most)
         else:
@@ -165,6 +167,7 @@ class InputProcessor:
 
     def _encode(self, given: Parsed, label: str) -> list[int]:
         if isinstance(given, Conversation):
+            given = dataclasses.replace(given, is_verbatim=self.version == 1)
             tokens = self._tokenizer_for(vars(given), label).encode_chat(given)
         elif isinstance(given, str):
             tokens = self._tokenizer_for(given, label).encode_input(given)
@@ -172,6 +175,13 @@ class InputProcessor:
             tokens = given
         self._require_ids(tokens, label)
         return tokens
+
+    def _cut_prompt(self, tokens: list[int], most: int) -> list[int]:
+        """Keeps the BOS that the tokenizer adds, and the end, which the output continues."""
+        tokenizer = self.tokenizer if self.version > 1 else None
+        opening = tokenizer.encode_input("a")[: tokenizer.opening_length] if tokenizer else []
+        kept = min(common_prefix_length(opening, tokens), most - 1)
+        return tokens[:kept] + tokens[kept - most :]
 
     def _cut_text(self, tokens: list[int], most: int) -> list[int]:
         """Keeps the special tokens that close an encoder's input."""

@@ -127,7 +127,7 @@ class Options:
     )  # fmt: skip
 
     temperature: float = _option(
-        0.0, "sampling", number(lambda value: value >= 0, "0 (greedy) or more"),
+        0.0, "sampling", number(lambda value: value >= 0, "0 (greedy) or more, up to 1e30"),
         "Default 0: greedy.", theirs="temperature", per_request=True,
     )  # fmt: skip
     top_k: int | None = _option(
@@ -164,7 +164,7 @@ class Options:
     )  # fmt: skip
     beam_search: str = _option(
         "t5x", "beams", one_of("t5x", "transformers"),
-        "Whose scores and stopping rule: t5x (default) or transformers.",
+        "Whose scores and stopping rule: t5x or transformers. Default: the checkpoint's own.",
     )  # fmt: skip
     length_penalty: float | None = _option(
         None, "beams", number(lambda value: abs(value) <= 10, "-10 to 10"),
@@ -182,7 +182,7 @@ class Options:
         theirs="min_new_tokens",
     )  # fmt: skip
     repetition_penalty: float = _option(
-        1.0, "controls", number(lambda value: value > 0, "above 0"),
+        1.0, "controls", number(lambda value: value >= 1e-30, "above 0, from 1e-30 to 1e30"),
         "Above 1, lowers the tokens that were seen. Default 1.", theirs="repetition_penalty",
     )  # fmt: skip
     no_repeat_ngram_size: int = _option(

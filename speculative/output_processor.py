@@ -114,7 +114,10 @@ class OutputProcessor:
                 message = "The output for input %d ends at %s limit of %d tokens; set %s for more."
                 self._warn_once(message, number, whose, limit, "--max_new_tokens")
             elif row.cut_short and options.beam_search == "t5x":
-                message = "max_new_tokens cut the beam search for input %d short; raise it."
+                message = (
+                    "max_new_tokens cut the beam search for input %d short; raise it, or if the "
+                    "output repeats itself, add --beam_search transformers."
+                )
                 self._warn_once(message, number)
         lacks_chat = not options.chat and self._tokenizer and self._tokenizer.has_chat_template
         if lacks_chat and rows[0].stopped and not self.text(rows[0].tokens).strip():

@@ -125,7 +125,7 @@ def test_banning_every_token_gets_one_line(pair):
         ({"num_return_sequences": 2}, "needs a temperature or as many beams"),
         ({"stop": "a fox", "bad_words": "fox"}, "holds one of bad_words"),
         ({"output_prefix": "a fox", "stop": "fox"}, "output_prefix holds text"),
-        ({"num_beams": 2, "early_stopping": True}, "add beam_search=transformers"),
+        ({"beam_search": "t5x", "early_stopping": True}, "add beam_search=transformers"),
         ({"draft_nodes": 9, "temperature": 1, "verifier": "block"}, "draft_nodes needs"),
         ({"do_sample": True}, "set temperature above 0"),
     ],
@@ -142,6 +142,7 @@ def test_a_place_that_no_beam_finished_in_cannot_be_taken_for_a_result(pair):
         return jnp.where(is_eos, jnp.where(may_end, 99.0, -jnp.inf), logits)
 
     keywords = {"num_beams": 2, "num_return_sequences": 2, "max_new_tokens": 4, "gamma": 0}
+    keywords["beam_search"] = "t5x"
     ended, empty = pair.generate(
         ["a"], processors=[only_one_end], output_prefix="my", logprobs=True, **keywords
     )

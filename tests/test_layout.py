@@ -12,7 +12,8 @@ LAYERS = [
     "reproduction", "evaluation", "profiling", "t5x", "exactness", "functional", "generator",
     "streams", "input_processor", "output_processor", "engine", "policy", "drafters", "timing",
     "loading", "models", "text", "checkpoints", "kernels", "decoding", "hardware",
-    "generation_config", "io", "results", "traces", "progress", "options", "validation", "theory",
+    "generation_config", "io", "request_settings",
+    "results", "traces", "progress", "options", "validation", "theory",
     "errors",
 ]  # fmt: skip
 

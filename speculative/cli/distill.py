@@ -58,29 +58,32 @@ def run(arguments: flags.Arguments) -> None:
     if "task" not in given and (stray := given.keys() & _OF_TASKS):
         raise Error(f"{min(stray)} goes with a task; add --task, or leave it out.")
     chat = calls["generate"].get("chat", False)
-    source = None if "task" in given else open_inputs(arguments, chat)
 
     from speculative.distillation import run as distillation
 
+    version = distillation.input_version(config)
+    source = None if "task" in given else open_inputs(arguments, chat, version=version)
     load = calls["load"]
     target = distillation.open_target(
         config, load["target"], load.get("vocabulary"), load.get("revision")
     )
     options = distillation.writing_options(target, calls["generate"])
     if source is None:
-        inputs = _of_task(given, target, options)
+        inputs = _of_task(given, target, options, version)
     else:
-        inputs = ((f"Line {row.line}", row.contents[0]) for row in source.rows(target.tokenizer))
+        inputs = ((f"Line {line}", each) for line, each in source.contents(target.tokenizer))
     done = distillation.run(config, target, options, inputs, placement_of(load), began)
     print(json.dumps(done.to_json(), indent=1))
 
 
-def _of_task(given: dict[str, Any], target: "Target", options: Options) -> Iterator[tuple]:
+def _of_task(
+    given: dict[str, Any], target: "Target", options: Options, version: int
+) -> Iterator[tuple]:
     from speculative.evaluation import seqio_tasks
     from speculative.input_processor import InputProcessor
 
     names = given.keys() & {*_OF_TASKS, "field", "prefix", "limit"}
     keywords: dict[str, Any] = {"split": "train"} | {name: given[name] for name in names}
     task = EvalConfig(**keywords)
-    found = seqio_tasks.stream_inputs(task, InputProcessor.of(target), options)
+    found = seqio_tasks.stream_inputs(task, InputProcessor.of(target, version), options)
     return ((f"An example of {task.task}", tokens) for tokens in found)

@@ -15,8 +15,8 @@ import json
 from typing import TYPE_CHECKING
 
 from speculative.cli import flags, hosts, settings
-from speculative.errors import Error
-from speculative.evaluation import format_1
+from speculative.errors import Error, logger
+from speculative.evaluation import format_1, resuming
 from speculative.evaluation.config import EvalConfig
 from speculative.options import Options
 
@@ -39,6 +39,7 @@ FLAGS = (
     flags.text("reference_field", "The field or column that holds the reference output."),
     flags.texts("metric", "bleu, chrf, rouge or exact_match; repeatable. Default: the task's."),
     flags.text("bleu_tokenizer", "sacreBLEU's name for it. Default: by the references' script."),
+    flags.IGNORE_ROW_SETTINGS,
     flags.PREFIX,
     *flags.of_options("prompt", "sampling", "controls", "config"),
     flags.whole("max_new_tokens", "Default: the task's, or as for generate."),
@@ -77,11 +78,14 @@ def _evaluate(folder: "RunFolder", config: EvalConfig, calls: settings.Calls) ->
     manifest = folder.read_manifest()
     config, given, reader = format_1.migrate_command(manifest, config, calls["generate"])
     target, load = settings.open_pinned(calls["load"], folder.revision_of)
-    options = target.options(config.keywords | given, batch_size=1, seed=0, **config.spec.lengths)
-    dataset = config.read(InputProcessor.of(target), options, reader)
+    defaults = config.spec.lengths | resuming.kept_defaults(manifest)
+    options = target.options(config.keywords | given, batch_size=1, seed=0, **defaults)
+    version = resuming.input_version(manifest)
+    dataset = config.read(InputProcessor.of(target, version), options, reader)
     metrics = config.metrics(dataset)
 
     identity = settings.run_identity(load, options) | config.identity
+    identity |= resuming.input_setting(version)
     # In place of the data's path, so that a file may move but not change.
     identity["examples' SHA-256"] = dataset.fingerprint
     keywords = options.keywords
@@ -89,5 +93,10 @@ def _evaluate(folder: "RunFolder", config: EvalConfig, calls: settings.Calls) ->
         del keywords["min_new_tokens"]
     gin_config = settings.to_gin({"load": load, "generate": keywords, "evaluate": config.given})
     models = provenance.of_model(load["target"], *target)
+    objects = provenance.of_objects(load | keywords)
+    if manifest and (unknown := objects.keys() - manifest["models"].keys()):
+        message = "%s has no fingerprint of %s. If that may have changed, name another output_dir."
+        logger.warning(message, folder.folder, min(unknown))
+    models |= objects
     records = folder.resume(identity, Options().keywords, models, Prediction)
     return Evaluator(folder, dataset, options, records).run(target, load, gin_config, metrics)

@@ -18,13 +18,14 @@ from rich.console import Console
 from speculative import progress
 from speculative.cli import display, flags, hosts, job, settings
 from speculative.cli.inputs import FIRST_WINDOW, LARGEST_WINDOW, open_inputs
+from speculative.cli.row_options import RowOptions, to_request
 from speculative.errors import Error, logger, one_line, printable
 from speculative.io.inputs import Row
 from speculative.options import Options, placement_of
 from speculative.results import Result
 
 if TYPE_CHECKING:
-    from speculative.engine.request import Prompt
+    from speculative.engine.request import Request
     from speculative.generator import Generator
     from speculative.output_processor import OutputProcessor
     from speculative.streams import Stream
@@ -35,6 +36,7 @@ FLAGS = (
     *flags.of_options("sampling", "controls", "config", "sizes", "beams"),
     *flags.INPUT,
     flags.switch("keep_blank_lines", "A blank input line gives a blank output line."),
+    flags.IGNORE_ROW_SETTINGS,
     flags.PREFIX,
     *flags.of_options("prompt"),
     flags.switch("json", "Print JSON Lines."),
@@ -51,7 +53,7 @@ FLAGS = (
 
 class _Input(NamedTuple):
     row: Row
-    prompt: "Prompt | None"  # None for a blank line that is kept.
+    request: "Request | None"  # None for a blank line that is kept.
 
 
 # A result and, with --compare, the result of plain decoding.
@@ -64,21 +66,32 @@ def run(arguments: flags.Arguments) -> None:
     compare, trace = arguments.flags.get("compare", False), arguments.flags.get("trace", False)
     if trace and given.setdefault("num_beams", 1) > 1:
         raise Error("trace shows one sequence, not beams; leave it or num_beams out.")
-    if is_job := "output" in arguments.flags:
+    if "output" in arguments.flags:
         job.check(arguments)
-    source = open_inputs(arguments, given.get("chat", False), keep_bad_rows=is_job)
-    single_host = hosts.join(arguments)
-    if is_job:
-        job.run(arguments, calls, source, single_host)
+        job.run(arguments, calls, hosts.join(arguments))
         return
+    source = open_inputs(arguments, given.get("chat", False), answers_rows=True)
+    single_host = hosts.join(arguments)
     target = settings.open_target(load)
-    options = target.options(given)
+    row_options = RowOptions(target, given)
+    options = row_options.common
     source.refuse_long_inputs(target, options)
     as_json = arguments.flags.get("json") or options.logprobs or "keep_field" in arguments.flags
     live = single_host and sys.stdout.isatty() and not (as_json or trace)
     # A person is waiting for each text, unless a file or a batch size asks for throughput.
     if source.interactive or (live and arguments.texts and options.batch_size is None):
         options = dataclasses.replace(options, batch_size=1)
+
+    def options_of(row: Row) -> Options:
+        if not row.settings:
+            return options
+        own = row_options.of(row)
+        if own.logprobs and not as_json:
+            raise Error(f"Line {row.line} asks for logprobs; add --json.")
+        return dataclasses.replace(own, batch_size=options.batch_size)
+
+    for row in source.rows(target.tokenizer) if source.has_settings else ():
+        options_of(row)  # A bad setting is reported before the weights load.
 
     from speculative.generator import load_generators
 
@@ -91,17 +104,17 @@ def run(arguments: flags.Arguments) -> None:
     def inputs() -> Iterator[_Input]:
         for row in source.rows(generator.tokenizer):
             label = "" if arguments.texts else f"Line {row.line}"
-            prompt = (
-                input_processor.prompt(next(indices), row.contents[0], options, label)
-                if row.contents
-                else None
-            )
-            yield _Input(row, prompt)
+            if row.contents:
+                own = options_of(row)
+                prompt = input_processor.prompt(next(indices), row.contents[0], own, label)
+                yield _Input(row, to_request(row, prompt, own))
+            else:
+                yield _Input(row, None)
 
     def show(entry: _Input, pairs: list[_Pair]) -> None:
         if not pairs and not as_json:  # Blank lines keep the output aligned with the input.
             print(end="\n" * options.num_return_sequences, flush=True)
-        elif entry.prompt is None:
+        elif entry.request is None:
             blank = json.dumps(display.to_json(entry.row, display.BLANK), default=str)
             print(*[blank] * options.num_return_sequences, sep="\n", flush=True)
         for result, plain in pairs:
@@ -110,7 +123,7 @@ def run(arguments: flags.Arguments) -> None:
                 Console(stderr=bool(as_json)).print(display.coloured(block), soft_wrap=True)
             if as_json:
                 print(json.dumps(_to_json(entry.row, result, plain), default=str), flush=True)
-            elif not streams:
+            elif not (streams and len(pairs) == 1):
                 print(one_line(result.text) if has_text else json.dumps(result.tokens), flush=True)
 
     if trace and not arguments.flags.get("quiet"):
@@ -119,7 +132,7 @@ def run(arguments: flags.Arguments) -> None:
     largest = first if compare or streams else LARGEST_WINDOW
     with progress.bar("Decoding", source.total, not streams and source.total != 1) as advance:
         for window in source.windows(inputs(), first, largest, single_host):
-            for entry, pairs in _decode(generator, outputs, window, options, streams, compare):
+            for entry, pairs in _decode(generator, outputs, window, streams, compare):
                 with progress.paused():
                     show(entry, pairs)
                 advance()
@@ -131,30 +144,32 @@ def _decode(
     generator: "Generator",
     outputs: "OutputProcessor",
     window: list[_Input],
-    options: Options,
     streams: bool,
     compare: bool,
 ) -> Iterator[tuple[_Input, list[_Pair]]]:
     """The inputs in order. A blank input has no results, nor has one that Ctrl-C cut off."""
-    from speculative.engine.request import Request
     from speculative.streams import Stream
 
-    prompts, waiting = [entry.prompt for entry in window if entry.prompt], iter(window)
+    requests, waiting = [entry.request for entry in window if entry.request], iter(window)
     scheduler = generator.scheduler() if compare else generator.shared_scheduler
-    decoded: Iterable[tuple[Prompt, list[Result]]]
-    if streams:
-        each = (Stream(scheduler, Request(prompt, options), outputs) for prompt in prompts)
-        decoded = ((prompt, [_streamed(s)]) for prompt, s in zip(prompts, each, strict=True))
+    decoded: Iterable[tuple[Request, list[Result]]]
+    if streams and all(request.options.num_return_sequences == 1 for request in requests):
+        decoded = ((r, [_streamed(Stream(scheduler, r, outputs))]) for r in requests)
     else:
-        decoded = ((r.prompt, outputs.results(r)) for r in scheduler.run(prompts, options))
+        decoded = ((r, outputs.results(r)) for r in scheduler.complete(requests))
     plains: dict[int, list[Result]] = {}
     if compare:
-        decoded, plain = list(decoded), dataclasses.replace(options, gamma=0)
-        plains = {p.index: results for p, results in generator.results(prompts, plain, outputs)}
-    for prompt, results in decoded:
-        while (entry := next(waiting)).prompt is not prompt:
+        decoded = list(decoded)
+        plain = [
+            to_request(row, request.prompt, dataclasses.replace(request.options, gamma=0))
+            for row, request in window
+            if request
+        ]
+        plains = {r.prompt.index: outputs.results(r) for r in generator.scheduler().complete(plain)}
+    for request, results in decoded:
+        while (entry := next(waiting)).request is not request:
             yield entry, []
-        yield entry, list(itertools.zip_longest(results, plains.get(prompt.index, ())))
+        yield entry, list(itertools.zip_longest(results, plains.get(request.prompt.index, ())))
     yield from ((entry, []) for entry in waiting)
 
 

@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 import xxhash
 
 from speculative.cli.flags import Arguments
-from speculative.errors import Error
+from speculative.errors import Error, logger
 from speculative.io.inputs import (
     Column,
     ReadOptions,
     Row,
-    is_blank,
     is_pipe,
     read_rows,
     with_prefix,
 )
+from speculative.io.inputs.records import INPUT_VERSION, Content
 from speculative.options import Options
 from speculative.validation import require_whole
 
@@ -44,6 +44,17 @@ class Source(NamedTuple):
     max_bytes: int = 0  # Of the longest input; 0 for a pipe.
     mean_bytes: float = 0
     fingerprint: str | None = None  # Of all the rows; None for a pipe.
+    has_settings: bool = False  # Whether any row of a file has settings of its own.
+
+    def contents(self, tokenizer: "Tokenizer | None") -> Iterator[tuple[int, Content]]:
+        """Each input with its line, for a command that decodes all of them in one way."""
+        has_warned = False
+        for row in self.rows(tokenizer):
+            if row.settings and not has_warned:
+                has_warned = True
+                message = "Line %d sets %s, but this command takes its settings from flags alone."
+                logger.warning(message, row.line, min(row.settings))
+            yield row.line, row.contents[0]
 
     def refuse_long_inputs(self, target: "Target", options: Options) -> None:
         """Before the weights load. Rereads the file only if an input may be over the limit."""
@@ -115,9 +126,12 @@ def open_inputs(
     chat: bool = False,
     beside: Sequence[Column] = (),
     keep_bad_rows: bool = False,
+    answers_rows: bool = False,
+    version: int = INPUT_VERSION,
 ) -> Source:
     """Each row has an input, and then the columns `beside` it.
 
+    With `answers_rows`, each row gets an output line, even if only its other fields are filled.
     A file is read through once here, so that a bad line is reported before the weights load.
     """
     flags, path = arguments.flags, input_path(arguments)
@@ -130,6 +144,8 @@ def open_inputs(
         quoting=flags.get("quoting"),
         keep_fields=flags.get("keep_field", ()),
         keep_bad_rows=keep_bad_rows,
+        keep_rows_with_data=answers_rows and version > 1,
+        version=version,
     )
     columns = [] if path is None else [Column(path, flags.get("field")), *beside]
     has_pipe = any(is_pipe(column.path) for column in columns)
@@ -138,10 +154,11 @@ def open_inputs(
         given = (Row(line, (text,)) for line, text in enumerate(arguments.texts, 1))
         found = read_rows(columns, options) if columns else given
         for row in itertools.islice(found, flags.get("limit")):
-            if row.error or (keeps_blanks and row.contents[0] == ""):
+            if flags.get("ignore_row_settings"):
+                row = row._replace(settings={})
+            is_empty = not row.error and row.contents[0] == "" and not beside
+            if row.error or (is_empty and (keeps_blanks or row.has_data)):
                 yield row._replace(contents=())
-            elif columns and prefix and is_blank(row.contents[0]):  # The prefix alone is no input.
-                options.warn(f"Line {row.line} has no input; skipping it.")
             else:
                 yield _prefixed(row, prefix, options)
 
@@ -177,19 +194,25 @@ def _surveyed(source: Source, rows: Iterator[Row], keep_fields: Sequence[str]) -
     """With the figures of a first pass. What is wrong in every row is refused as a wrong flag."""
     total = max_bytes = sum_bytes = 0
     digest, unseen, first_error = xxhash.xxh3_128(), set(keep_fields), ""
+    has_settings = False
     for row in rows:
         size = _num_bytes(row)
         total, max_bytes, sum_bytes = total + 1, max(max_bytes, size), sum_bytes + size
         digest.update(row.to_bytes())
         unseen -= row.kept.keys()
         first_error = first_error or row.error
+        has_settings |= bool(row.settings)
     if first_error and not max_bytes:
         raise Error(first_error)
     if unseen and max_bytes:
         raise Error(f"No input has a field {min(unseen)}; correct keep_field, or leave it out.")
     mean_bytes, fingerprint = sum_bytes / max(1, total), digest.hexdigest()
     return source._replace(
-        total=total, max_bytes=max_bytes, mean_bytes=mean_bytes, fingerprint=fingerprint
+        total=total,
+        max_bytes=max_bytes,
+        mean_bytes=mean_bytes,
+        fingerprint=fingerprint,
+        has_settings=has_settings,
     )
 
 

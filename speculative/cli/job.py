@@ -1,5 +1,6 @@
 """`generate --output`: a job that writes JSON Lines, and resumes when its command is repeated."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,14 +8,15 @@ from typing import TYPE_CHECKING
 
 from speculative import progress
 from speculative.cli import display, flags, settings
-from speculative.cli.inputs import FIRST_WINDOW, LARGEST_WINDOW, Source
+from speculative.cli.inputs import FIRST_WINDOW, LARGEST_WINDOW, Source, open_inputs
+from speculative.cli.row_options import RowOptions, to_request
 from speculative.errors import Error, PartlyFailed, logger
 from speculative.io.inputs import Row
 from speculative.io.storage import is_remote
 from speculative.options import Options, placement_of
 
 if TYPE_CHECKING:
-    from speculative.engine.request import Prompt, Request
+    from speculative.engine.request import Request
     from speculative.evaluation.output_file import OutputFile
     from speculative.evaluation.resuming import Json
     from speculative.generator import Generator
@@ -25,7 +27,7 @@ if TYPE_CHECKING:
 # it has so many inputs or bytes at most, or so many batches of a size that the user gave.
 _WINDOW_INPUTS, _WINDOW_BYTES, _WINDOW_BATCHES = 256, 1 << 18, 8
 _OTHER_FORMATS = (".csv", ".tsv", ".parquet", ".gz", ".bz2", ".xz")
-_INPUT_FLAGS = ("field", "keep_field", "keep_blank_lines", "prefix", "limit")
+_INPUT_FLAGS = ("field", "keep_field", "keep_blank_lines", "prefix", "limit", "ignore_row_settings")
 # A job may go on with other values of these, as it must after running out of memory.
 _SPEED_SETTINGS = ("batch_size", "kernels", "model_parallel", "draft_beams")
 _DRAFT_SETTINGS = ("draft", "gamma", "draft_nodes")
@@ -47,17 +49,22 @@ def check(arguments: flags.Arguments) -> None:
         flags.output_path(arguments, None)
 
 
-def run(
-    arguments: flags.Arguments, calls: settings.Calls, source: Source, single_host: bool
-) -> None:
+def run(arguments: flags.Arguments, calls: settings.Calls, single_host: bool) -> None:
+    from speculative.evaluation import resuming
     from speculative.evaluation.output_file import OutputFile
 
     with OutputFile(arguments.flags["output"]) as file:
+        given, version = calls["generate"], resuming.input_version(file.manifest)
+        source = open_inputs(
+            arguments, given.get("chat", False), keep_bad_rows=True, answers_rows=True,
+            version=version,
+        )  # fmt: skip
         target, load = settings.open_pinned(calls["load"], file.revision_of)
-        options = target.options(calls["generate"], seed=0)
+        row_options = RowOptions(target, given, seed=0, **resuming.kept_defaults(file.manifest))
+        options = row_options.common
         _resume(file, arguments, source, target, load, options)
 
-        decoder = _Decoder(target, load, options)
+        decoder = _Decoder(target, load, row_options, version)
         total = _fill(file, _windows(source, target, options, single_host), decoder, source.total)
         errors, first_error = file.finish()
 
@@ -79,19 +86,23 @@ def _resume(
     load: "Json",
     options: Options,
 ) -> None:
-    from speculative.evaluation import provenance
+    from speculative.evaluation import provenance, resuming
 
     models = provenance.of_model(load["target"], *target)
     identity = settings.run_identity(load, options)
     identity |= {name: arguments.flags.get(name) for name in _INPUT_FLAGS}
+    identity |= resuming.input_setting(resuming.input_version(file.manifest))
     if options.chat and target.tokenizer:
         models[load["target"]]["chat template"] = provenance.of_template(target.tokenizer)
     free: Sequence[str] = _SPEED_SETTINGS
-    if not options.depends_on_draft:
+    # A row may sample although the command does not.
+    may_sample = source.has_settings and options.chosen_verifier != "coupled"
+    if not (options.depends_on_draft or may_sample):
         free = (*free, *_DRAFT_SETTINGS)  # The tokens are the target's, whatever drafts.
     elif isinstance(load["draft"], str) and load["draft"] != "auto":
         models |= provenance.of_draft(load["draft"], load["target"])
     identity = {name: value for name, value in identity.items() if name not in free}
+    models |= provenance.of_objects(load | options.keywords, without=free)
     file.resume(identity, Options().keywords, models, source.fingerprint)
 
 
@@ -116,7 +127,7 @@ def _fill(
     total = found = 0
     with progress.bar("Decoding", inputs) as advance:
         for window in windows:
-            rows = [row for _, row in window for _ in range(decoder.options.num_return_sequences)]
+            rows = [row for _, row in window for _ in range(decoder.copies(row))]
             stored = file.count_stored(rows)
             if stored < len(rows):
                 if found == total and found + stored:
@@ -130,8 +141,11 @@ def _fill(
 class _Decoder:
     """Loads the weights when a row first needs them, so a finished or refused job never does."""
 
-    def __init__(self, target: "Target", load: "Json", options: Options) -> None:
-        self._target, self._load, self.options = target, load, options
+    def __init__(self, target: "Target", load: "Json", options: RowOptions, version: int) -> None:
+        from speculative.input_processor import InputProcessor
+
+        self._target, self._load, self._options = target, load, options
+        self._processor = InputProcessor.of(target, version)
         self._summary = display.Summary()
 
     @functools.cached_property
@@ -146,11 +160,16 @@ class _Decoder:
     def _outputs(self) -> "OutputProcessor":
         return self._generator.output_processor()
 
+    def copies(self, row: Row) -> int:
+        """The row's number of lines, whatever becomes of the row."""
+        with contextlib.suppress(Error):
+            return self._options.of(row).num_return_sequences
+        return self._options.common.num_return_sequences
+
     def lines(self, window: Sequence[_Indexed]) -> list["Json"]:
-        """`num_return_sequences` lines for each row, whatever becomes of the row."""
         scheduler = self._generator.shared_scheduler
-        prompts = [self._prompt(index, row) for index, row in window]
-        requests = [p if isinstance(p, str) else scheduler.add(p, self.options) for p in prompts]
+        requests = [self._request(index, row) for index, row in window]
+        scheduler.submit([request for request in requests if not isinstance(request, str)])
         while scheduler.has_requests:
             scheduler.step()
         return [
@@ -159,21 +178,23 @@ class _Decoder:
             for fields in self._fields(row, request)
         ]
 
-    def _prompt(self, index: int, row: Row) -> "Prompt | str":
+    def _request(self, index: int, row: Row) -> "Request | str":
         """Or why there is none, which for a blank row is empty."""
         if not row.contents:
             return row.error
-        given, processor = row.contents[0], self._generator.input_processor
+        given, processor, common = row.contents[0], self._processor, self._options.common
         try:
-            return processor.prompt(index, given, self.options, f"Line {row.line}")
+            options = self._options.of(row)
+            prompt = processor.prompt(index, given, options, f"Line {row.line}")
+            return to_request(row, prompt, options)
         except Error as error:
             # If the simplest input fails too, the settings are at fault, and that ends the job.
-            are_ids = isinstance(given, list) and not self.options.chat
-            processor.prompt(index, [0] if are_ids else "a", self.options)
+            are_ids = isinstance(given, list) and not common.chat
+            processor.prompt(index, [0] if are_ids else "a", common)
             return _located(row, error)
 
     def _fields(self, row: Row, request: "Request | str") -> list[Mapping[str, object]]:
-        copies = self.options.num_return_sequences
+        copies = self.copies(row)
         if isinstance(request, str):
             return [{"error": request} if request else display.BLANK] * copies
         if request.error:
@@ -186,7 +207,7 @@ class _Decoder:
     def summary(self) -> list[str]:
         if self._summary.is_empty:
             return []
-        return self._summary.lines(self.options, self._generator.programs.seconds)
+        return self._summary.lines(self._options.common, self._generator.programs.seconds)
 
 
 def _located(row: Row, error: Error) -> str:

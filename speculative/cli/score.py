@@ -78,6 +78,8 @@ def _open_pairs(arguments: flags.Arguments, chat: bool) -> Source:
         rows = [Row(n, (given.get("prefix", "") + text, o)) for n, o in enumerate(outputs, 1)]
         return Source(lambda tokenizer: iter(rows), len(rows))
     if "outputs" in given:
-        return open_inputs(arguments, chat, [Column(given["outputs"], given.get("output_field"))])
-    arguments = dataclasses.replace(arguments, flags={"field": "input"} | given)
-    return open_inputs(arguments, chat, [Column(path, given.get("output_field", "output"))])
+        column = Column(given["outputs"], given.get("output_field"))
+    else:
+        arguments = dataclasses.replace(arguments, flags={"field": "input"} | given)
+        column = Column(path, given.get("output_field", "output"))
+    return open_inputs(arguments, chat, [column], answers_rows=True)

@@ -35,7 +35,7 @@ _KEYWORDS = {
     "evaluate": (
         "task", "split", "module_import", "input", "field", "reference_field", "prefix", "limit",
         "output_dir", "references", "metric", "quoting", "tfds_data_dir", "bleu_tokenizer",
-        "group_by",
+        "group_by", "ignore_row_settings",
     ),
 }  # fmt: skip
 for _name in _KEYWORDS:

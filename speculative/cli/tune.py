@@ -69,11 +69,12 @@ def run(arguments: flags.Arguments) -> None:
 
     from speculative.profiling import tuning_report
     from speculative.profiling.tuning import load_candidates, tune
+    from speculative.text.chat import as_question
 
     target = settings.open_target(load)
     resolved = [_options(target, sweep) for sweep in sweeps]
     source.refuse_long_inputs(target, resolved[0][0])
-    inputs = [row.contents[0] for row in source.rows(target.tokenizer)]
+    inputs = [as_question(each, resolved[0][0]) for _, each in source.contents(target.tokenizer)]
     if not inputs:
         raise Error("There is no text to tune on; give input a file with at least one line.")
     trials = []

@@ -19,7 +19,7 @@ from speculative.distillation.teacher import Teacher
 from speculative.distillation.workspace import LOG, Workspace
 from speculative.engine.request import Prompt
 from speculative.errors import Error, logger
-from speculative.evaluation import provenance
+from speculative.evaluation import provenance, resuming
 from speculative.evaluation.run_folder import RunFolder
 from speculative.generator import Input, load_generators
 from speculative.input_processor import InputProcessor
@@ -98,12 +98,18 @@ def open_target(
         return Target.open(name, vocabulary, revision or folder.revision_of(name))
 
 
+def input_version(config: DistillConfig) -> int:
+    with RunFolder(os.fspath(config.output_dir), LOG) as folder:
+        return resuming.input_version(folder.read_manifest())
+
+
 def writing_options(target: Target, given: dict[str, Any]) -> Options:
     """A draft learns from single sequences, even where the generation config has beams."""
     for name in ONE_SEQUENCE:
         if given.get(name, 1) != 1:
             raise Error(f"distill writes one output for each input; leave {name} out.")
-    options = target.options(given | ONE_SEQUENCE, seed=0)
+    # No search is run, but its settings are among those that a resumed run must repeat.
+    options = target.options(given | ONE_SEQUENCE, seed=0, beam_search="t5x")
     longest = max(min(options.max_new_tokens or _OUTPUT, _OUTPUT), options.min_new_tokens)
     return dataclasses.replace(
         options,
@@ -123,7 +129,8 @@ def run(
     """Each input comes with its label for messages. `how` has `load`'s keywords for placement."""
     if jax.process_count() > 1:
         raise Error("distill runs on the devices of one host; start it on a single host.")
-    prompts, digest = writing.read_prompts(inputs, InputProcessor.of(target), options)
+    processor = InputProcessor.of(target, input_version(config))
+    prompts, digest = writing.read_prompts(inputs, processor, options)
     student = choose_student(config.student, target)
     with RunFolder(os.fspath(config.output_dir), LOG) as folder:
         workspace = _open(folder, target, student, options, digest, began)
@@ -146,6 +153,7 @@ def _open(
         models |= provenance.of_model(student.name, student.checkpoint, None)
     keywords = {k: v for k, v in options.keywords.items() if k not in _UNRECORDED}
     settings = {"target": name, "student": student.name, "first inputs' SHA-256": digest}
+    settings |= resuming.input_setting(resuming.input_version(folder.read_manifest()))
     plain = {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in keywords.items()}
     return Workspace(folder, settings | plain, defaults, models, began)
 

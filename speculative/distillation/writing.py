@@ -11,6 +11,7 @@ from speculative.engine.request import Prompt
 from speculative.errors import Error
 from speculative.input_processor import InputProcessor
 from speculative.options import Options
+from speculative.text.chat import as_question
 
 FEWEST_INPUTS = 20
 _HELD_OUT, _HELD_OUT_EVERY = 128, 10
@@ -26,6 +27,7 @@ def read_prompts(
 
     def prompt(index: int, label: str, given: Any) -> Prompt:
         """`InputProcessor.prompt`, without its notices for each input."""
+        given = as_question(given, options) if processor.version > 1 else given
         whole = processor.read(index, given, options, label)
         whole = processor.with_output_prefix(whole, given, options)
         return processor.with_limit(processor.fitted(whole, given, options, label), options, label)

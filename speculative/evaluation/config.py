@@ -35,12 +35,13 @@ class EvalConfig:
     group_by: str | None = None
     metric: Sequence[str | Callable] = ()
     bleu_tokenizer: str | None = None
+    ignore_row_settings: bool | None = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if name in _LISTS and not isinstance(value, list | tuple):
                 setattr(self, name, [] if value is None else [value])
-            elif name not in (*_LISTS, "limit"):
+            elif name not in (*_LISTS, "limit", "ignore_row_settings"):
                 require(name, value, isinstance(value, str | None), "a string in quotes")
         if not (self.task or self.input):
             raise Error("No task was named; add --task wmt_ende, or --input FILE.")

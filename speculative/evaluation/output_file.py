@@ -60,6 +60,11 @@ class OutputFile:
     def __exit__(self, *exception: object) -> None:
         self._log.close()
 
+    @property
+    def manifest(self) -> Json:
+        """The job's settings and models. Before `resume`, empty for a new job."""
+        return self._job
+
     def revision_of(self, model: str) -> str | None:
         return resuming.revision_of(self._job, model)
 

@@ -3,12 +3,14 @@
 import hashlib
 import os
 import platform
+from collections.abc import Collection
 from importlib import metadata
 from pathlib import Path
 
 import jax
 
 import speculative
+from speculative.evaluation.object_digests import digests
 from speculative.evaluation.resuming import Fingerprints, Json
 from speculative.generator import Generator
 from speculative.hardware import host
@@ -44,6 +46,17 @@ def of_draft(draft: str, target: str) -> Fingerprints:
         return {name: {"draft": hashlib.sha256(manifest.to_json().encode()).hexdigest()}}
     model = open_checkpoint(name)
     return of_model(name, model, model.tokenizer)
+
+
+def of_objects(settings: Json, without: Collection[str] = ()) -> Fingerprints:
+    """The user's own drafter, verifier and processors, which gin's lines only name."""
+    return {
+        f"your {name}": digests(value)
+        for name in ("draft", "verifier", "processors")
+        if name not in without
+        and (value := settings[name]) not in (None, ())
+        and not isinstance(value, str | os.PathLike)
+    }
 
 
 def of_template(tokenizer: Tokenizer) -> str:

@@ -13,6 +13,7 @@ from typing import Annotated, Any, TypeVar
 import pydantic
 
 from speculative.errors import Error, excerpt
+from speculative.io.inputs.records import INPUT_VERSION
 
 T = TypeVar("T")
 Json = dict[str, Any]  # A JSON object.
@@ -35,6 +36,22 @@ class Manifest(pydantic.BaseModel):
 def revision_of(manifest: Json, model: str) -> str | None:
     """The hub commit that a run began with, which it keeps when the hub gets a newer one."""
     return manifest.get("models", {}).get(model, {}).get("revision")
+
+
+def input_version(manifest: Json) -> int:
+    """Work that is resumed reads its inputs as it did when it began."""
+    version = manifest["settings"].get("input_version") if manifest else INPUT_VERSION
+    return 1 if version is None else INPUT_VERSION
+
+
+def input_setting(version: int) -> Json:
+    """How a run or a job records its version. Version 1 recorded none."""
+    return {"input_version": version} if version > 1 else {}
+
+
+def kept_defaults(manifest: Json) -> Json:
+    """Work that is resumed keeps its search, which for every checkpoint was once T5X's."""
+    return {"beam_search": manifest["settings"].get("beam_search", "t5x")} if manifest else {}
 
 
 def require_settings(

@@ -130,10 +130,17 @@ class ExampleReader:
             chat=self.options.chat,
             quoting=config.quoting,
             keep_fields=[config.group_by] if config.group_by else [],
+            version=self.input_processor.version,
         )
         rows = read_rows(self._columns(config.spec), how)
-        for line, (content, *references), kept, _ in itertools.islice(rows, config.limit):
+        for row in itertools.islice(rows, config.limit):
+            line, (content, *references), kept, *_ = row
             where = f"Line {line} of {config.input}"
+            if row.settings and not config.ignore_row_settings:
+                raise Error(
+                    f"{where} sets {min(row.settings)}, and evaluate decodes every row alike; "
+                    "give its settings as flags, and add --ignore_row_settings."
+                )
             if self.skips(content):
                 blank.append(line)
                 continue

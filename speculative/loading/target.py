@@ -9,6 +9,7 @@ from speculative.errors import excerpt, logger
 from speculative.hardware import host
 from speculative.loading.checkpoint import Checkpoint
 from speculative.loading.names import open_checkpoint
+from speculative.loading.t5x import T5xCheckpoint
 from speculative.options import Options
 from speculative.text import Tokenizer, read_tokenizer
 from speculative.validation import require
@@ -31,13 +32,22 @@ class Target(NamedTuple):
         location = as_name("vocabulary", vocabulary)
         return cls(checkpoint, read_tokenizer(location, checkpoint.config.has_encoder))
 
-    def options(self, given: Mapping[str, Any], **defaults: Any) -> Options:
+    @property
+    def beam_search(self) -> str:
+        """The search of the library that the checkpoint comes from."""
+        return "t5x" if isinstance(self.checkpoint, T5xCheckpoint) else "transformers"
+
+    def quiet_options(self, given: Mapping[str, Any], **defaults: Any) -> Options:
         """`given` overrides the generation config, which overrides `defaults`."""
-        checkpoint = self.checkpoint
-        options = generation_config.follow(
+        checkpoint, defaults = self.checkpoint, {"beam_search": self.beam_search} | defaults
+        return generation_config.follow(
             given, checkpoint.generation_config, checkpoint.config.has_encoder, defaults
         )
-        usual = Options().keywords | {"length_penalty": 1.0}
+
+    def options(self, given: Mapping[str, Any], **defaults: Any) -> Options:
+        """`quiet_options`, with notices of what was inherited and of what has no effect."""
+        options = self.quiet_options(given, **defaults)
+        usual = Options().keywords | {"beam_search": self.beam_search, "length_penalty": 1.0}
         followed = [
             f"{name}={excerpt(value)}"
             for name, value in options.keywords.items()

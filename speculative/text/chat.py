@@ -7,7 +7,9 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
+from speculative import request_settings
 from speculative.errors import Error, excerpt
+from speculative.options import Options
 
 Message: TypeAlias = Mapping[str, Any]
 # One message from the user, a list of messages, or such a list in `messages` beside its `tools`.
@@ -21,13 +23,15 @@ _SYSTEM_ROLES = ("system", "developer")
 class Conversation:
     messages: list[Message]
     variables: Mapping[str, Any]  # For the template, such as `tools`.
+    is_verbatim: bool = False  # Then it is not fitted to the template, as in input version 1.
 
     @classmethod
     def parse(cls, given: ChatInput, variables: Mapping[str, Any] | None = None) -> Self:
-        """An input's own `tools` and `documents` override those in `variables`."""
-        variables = dict(variables or {})
+        """An input's own variables, such as its `tools`, override those in `variables`."""
+        variables, system = dict(variables or {}), None
         if isinstance(given, Mapping):
-            variables |= {k: v for k, v in given.items() if k in ("tools", "documents") and v}
+            variables |= _variables_of(given)
+            system = given.get("system") or given.get("instructions")
             given = given.get("messages", ())
         if isinstance(tools := variables.get("tools"), str):  # As many data sets store them.
             try:
@@ -37,7 +41,10 @@ class Conversation:
         messages = [{"role": "user", "content": given}] if isinstance(given, str) else given
         if not isinstance(messages, list | tuple) or not messages:
             raise Error(f"A chat input is a text or a list of messages; give one like {_EXAMPLE}.")
-        return cls([_checked(m, number) for number, m in enumerate(messages, 1)], variables)
+        checked = [_checked(message, number) for number, message in enumerate(messages, 1)]
+        if system and checked[0].get("content") != system:  # Some data sets have it in both places.
+            checked.insert(0, _checked({"role": "system", "content": system}, 1))
+        return cls(checked, variables)
 
     @property
     def is_continued(self) -> bool:
@@ -46,8 +53,13 @@ class Conversation:
         usual = is_assistant and not self.variables.get("add_generation_prompt")
         return bool(self.variables.get("continue_final_message", usual))
 
-    def with_parts_joined(self) -> Self:
-        return self.with_messages([_with_parts_joined(message) for message in self.messages])
+    def without_answer(self) -> Self:
+        """Up to its last question, unless it asks for the assistant's message to be continued."""
+        messages = list(self.messages)
+        is_begun = self.variables.get("continue_final_message")
+        while not is_begun and len(messages) > 1 and messages[-1]["role"] == "assistant":
+            messages.pop()
+        return self.with_messages(messages)
 
     def with_messages(self, messages: list[Message]) -> Self:
         return dataclasses.replace(self, messages=messages)
@@ -57,6 +69,13 @@ def is_conversation(given: object) -> bool:
     if isinstance(given, Mapping):
         return "messages" in given
     return isinstance(given, list | tuple) and any(isinstance(m, Mapping) for m in given)
+
+
+def as_question(given: Any, options: Options) -> Any:
+    """An input for the target to answer afresh, where data sets end a chat with its answer."""
+    if not (options.chat and is_conversation(given)):
+        return given
+    return Conversation.parse(given, options.chat_template_kwargs).without_answer()
 
 
 def truncate_conversation(
@@ -100,6 +119,20 @@ def common_prefix_length(*sequences: Sequence[int]) -> int:
     return len(os.path.commonprefix(sequences))  # type: ignore[arg-type]
 
 
+def _variables_of(request: Mapping[str, Any]) -> dict[str, Any]:
+    """What the template takes from the fields beside the messages."""
+    if settings := request_settings.of_request(request):
+        raise Error(
+            f"A chat input sets {min(settings)} beside its messages; remove it, and give the "
+            "input's own keywords in per_input."
+        )
+    own = Options(chat=True, chat_template_kwargs=request.get("chat_template_kwargs"))
+    lists = {name: request[name] for name in ("tools", "documents") if request.get(name)}
+    endings = ("add_generation_prompt", "continue_final_message")
+    switches = {name: request[name] for name in endings if request.get(name) is not None}
+    return {**(own.chat_template_kwargs or {}), **lists, **switches}
+
+
 def _checked(given: object, number: int) -> Message:
     fields = given.items() if isinstance(given, Mapping) else ()
     message = {key: value for key, value in fields if value is not None}
@@ -118,9 +151,3 @@ def _checked(given: object, number: int) -> Message:
 
 def _is_text_part(part: object) -> bool:
     return isinstance(part, Mapping) and isinstance(part.get("text"), str)
-
-
-def _with_parts_joined(message: Message) -> Message:
-    if isinstance(content := message.get("content", ""), str):
-        return message
-    return {**message, "content": "".join(part["text"] for part in content)}

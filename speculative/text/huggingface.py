@@ -1,19 +1,19 @@
 """A Hugging Face model's tokenizer and chat template, run by transformers' `AutoTokenizer`."""
 
 import functools
-import re
+import itertools
 import threading
 from collections.abc import Sequence
 from typing import Any
 
 from speculative.errors import Error, first_line
+from speculative.text import templates
 from speculative.text.chat import Conversation
 from speculative.text.languages import MARIAN, languages_of
 from speculative.text.tokenizer import SENTINEL, Tokenizer, byte_of
 
 BYT5 = "ByT5Tokenizer"  # Needs no vocabulary file.
 _IN_NO_VOCABULARY = "\U000f0000"  # A character for private use.
-_READS_TEXT_PARTS = re.compile(r"""\.text\b|\[['"]text['"]\]""")
 
 
 class HuggingFaceTokenizer(Tokenizer):
@@ -62,21 +62,55 @@ class HuggingFaceTokenizer(Tokenizer):
     def encode_chat(self, chat: Conversation) -> list[int]:
         if not self.has_chat_template:
             return super().encode_chat(chat)
-        return self._apply_template(
+        chat = templates.fitted(chat, str(self.chat_template), self._render)
+        tokens = self._apply_template(
             chat,
             sanitize_control_tokens=True,  # A message cannot open a turn of its own.
             return_dict=False,
             tokenizer_kwargs={"verbose": False},
         )
+        if chat.is_verbatim:
+            return tokens
+        templates.require_all_read(chat, text := self._render(chat), self._render)
+        if tokens == self.encode(text):
+            return tokens
+        # A message spells a control token, which transformers encodes apart from its neighbours.
+        runs = (
+            (added, [*run]) for added, run in itertools.groupby(tokens, self.added.__contains__)
+        )
+        return [token for added, run in runs for token in (run if added else self._rejoined(run))]
 
     def render_chat(self, chat: Conversation) -> str:
         if not self.has_chat_template:
             return super().render_chat(chat)
+        return self._render(templates.fitted(chat, str(self.chat_template), self._render))
+
+    def _render(self, chat: Conversation) -> str:
         return self._apply_template(chat, tokenize=False)
 
+    def _rejoined(self, tokens: list[int]) -> list[int]:
+        """The ids of the same text when it is encoded whole, and with no added token."""
+        text = self._detokenize(tokens, continues=True)
+        # SentencePiece puts a space before a text. If that is unwanted, a newline can take it.
+        for before, rest in (("", text), ("", text.removeprefix(" ")), ("\n", text)):
+            whole = self._encode_as_text(before + rest)[len(self._encode_as_text(before)) :]
+            if self.added.isdisjoint(whole) and self._detokenize(whole, continues=True) == text:
+                return whole
+        return tokens
+
+    def _encode_as_text(self, text: str) -> list[int]:
+        import tokenizers
+
+        with self._lock:
+            if not self._auto.is_fast:
+                return self._auto.encode(text, add_special_tokens=False, split_special_tokens=True)
+            # `split_special_tokens` would still match added tokens such as <tool_call>.
+            backend = self._auto.backend_tokenizer
+            bare = tokenizers.Tokenizer(backend.model)
+            bare.normalizer, bare.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+            return bare.encode(text).ids
+
     def _apply_template(self, chat: Conversation, **how: Any) -> Any:
-        if not _READS_TEXT_PARTS.search(str(self._auto.chat_template)):
-            chat = chat.with_parts_joined()
         ending = {
             "add_generation_prompt": not chat.is_continued,
             "continue_final_message": chat.is_continued,

@@ -94,6 +94,11 @@ class Tokenizer(abc.ABC):
         return self._raw_bytes(token) or self._detokenize([token], continues=True).encode()
 
     @functools.cached_property
+    def opening_length(self) -> int:
+        """How many special tokens, such as a BOS, come before an input's text."""
+        return len(self.encode_input("a")) - len(self.encode("a")) - self.closing_length
+
+    @functools.cached_property
     def closing_length(self) -> int:
         """How many special tokens follow an input's text: an EOS, and for mBART its language."""
         framed, bare = self.encode_input("a"), self.encode("a")

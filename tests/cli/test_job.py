@@ -220,10 +220,10 @@ def test_kept_cells_blank_rows_and_a_bad_row_in_a_table(job, out, tmp_path):
     assert short["kept"] == {"id": "9", "note": None} and short["tokens"]
 
 
-def test_no_inputs_give_an_empty_file_and_a_skipped_id_a_warning(job, out, source):
-    source.write_text('{"id": 0, "en": ""}\n')
+def test_no_inputs_give_an_empty_file(job, out, source):
+    source.write_text('{"id": null, "en": ""}\n')
     run = job()
-    assert (run.status, out.read_text()) == (0, "") and "Line 1 of" in run.err
+    assert (run.status, out.read_text()) == (0, "") and "no inputs" in run.err
 
 
 def test_any_value_of_a_parquet_column_is_kept(job, out, tmp_path):

@@ -16,7 +16,7 @@ CASES = {
     "verifier": ("block", SAMPLED), "lenience": (0.5, {}), "temperature": (0.5, {}),
     "top_k": (3, SAMPLED), "top_p": (0.5, SAMPLED), "min_p": (0.1, SAMPLED), "seed": (7, SAMPLED),
     "num_return_sequences": (2, SAMPLED), "num_beams": (2, {}),
-    "beam_search": ("transformers", BEAMS), "length_penalty": (2.0, BEAMS),
+    "beam_search": ("t5x", BEAMS), "length_penalty": (2.0, BEAMS),
     "early_stopping": ("never", THEIRS), "max_new_tokens": (5, {}), "min_new_tokens": (4, {}),
     "repetition_penalty": (1.5, {}), "no_repeat_ngram_size": (2, {}), "bad_words": ("fox", {}),
     "stop": ("dog", {}), "output_prefix": ("my", {}), "generation_config": ("other.json", {}),

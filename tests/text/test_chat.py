@@ -3,9 +3,11 @@ import json
 import pytest
 
 import speculative
+from speculative.distillation import writing
 from speculative.input_processor import InputProcessor
 from speculative.models.registry import read_config
 from speculative.options import Options
+from speculative.text.chat import Conversation
 from tests.text.opening import tokenizer_of
 
 TURNS = """{{ bos_token }}{% if tools %}{{ tools[0].name }}{% endif %}
@@ -62,10 +64,90 @@ def test_the_assistant_s_last_message_is_continued(chat):
 
 def test_text_parts_are_given_as_the_template_reads_them(chat):
     parts = [says("user", [{"type": "text", "text": "H"}, {"type": "text", "text": "i"}])]
-    assert chat(parts) == chat("Hi")
+    assert chat(parts) == chat("H\ni")
     assert (
         chat(parts, "{% for part in messages[0].content %}{{ part.text }};{% endfor %}") == "H;i;"
     )
+    assert chat(parts, "{% for part in messages[0].content %}{{ part.text }}{% endfor %}") == "H\ni"
+
+
+KNOWN_ROLES = """{% for m in messages if m.role in ("system", "user") %}
+{{- m.role }}:{{ m.content }};{% endfor %}"""
+
+
+def test_developer_is_system_and_another_role_that_is_skipped_is_refused(chat):
+    messages = [says("developer", "Be brief."), says("user", "Hi")]
+    assert chat(messages, KNOWN_ROLES) == "system:Be brief.;user:Hi;"
+    assert chat(messages, KNOWN_ROLES.replace("system", "developer")).startswith("developer:")
+    assert chat({"system": "Be brief.", "messages": "Hi"}) == chat(messages)
+    for role in ("tool", "function", "User"):
+        with pytest.raises(speculative.Error, match=f"message 3, whose role is '{role}'"):
+            chat([*messages, says(role, "3 C")], KNOWN_ROLES)
+
+
+CALL = {"role": "assistant", "tool_calls": [{"function": {"arguments": '{"city": "Oslo"}'}}]}
+
+
+@pytest.mark.parametrize("written", ["arguments | tojson", "arguments", "arguments + ''"])
+def test_a_call_s_arguments_are_quoted_once(chat, written):
+    assert chat([CALL], f"{{{{ messages[0].tool_calls[0].function.{written} }}}}") == (
+        '{"city": "Oslo"}'
+    )
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"messages": "Hi", "tools": [{"name": "clock"}]}, "leaves out tools"),
+        ({"messages": "Hi", "documents": [{"text": "A"}]}, "leaves out documents"),
+        ([CALL, says("user", "Hi")], "leaves out tool_calls"),
+        ({"messages": "Hi", "max_tokens": 4}, "sets max_tokens"),
+        ({"messages": "Hi", "chat_template_kwargs": {"tokenize": 0}}, "cannot set tokenize"),
+    ],
+)
+def test_what_would_never_reach_the_model_is_refused(chat, given, message):
+    with pytest.raises(speculative.Error, match=message):
+        chat(given, KNOWN_ROLES)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gpt2", "llama", "llama_legacy"])
+def test_a_control_token_in_a_message_is_tokenized_with_its_neighbours(changed, name):
+    import transformers
+
+    folder = changed(name, chat_template="{{ messages[0].content }}{{ eos_token }}")
+    theirs = transformers.AutoTokenizer.from_pretrained(folder)
+    text = f"The end is {theirs.eos_token}. Or ({theirs.eos_token})"
+    whole = theirs.encode(text, add_special_tokens=False, split_special_tokens=True)
+    found = tokenizer_of.__wrapped__(folder).encode_chat(Conversation.parse(text))
+    assert found == [*whole, theirs.eos_token_id]
+
+
+def test_distill_answers_the_last_question_afresh_but_resumes_as_it_began(changed):
+    tokenizer = tokenizer_of.__wrapped__(changed("qwen3", chat_template=TURNS))
+
+    def prompts(answer, version):
+        chats = [("", [says("user", f"Why {n}?"), *answer]) for n in range(20)]
+        processor = InputProcessor(read_config(CONFIG), tokenizer, version)
+        return list(writing.read_prompts(chats, processor, Options(chat=True))[0])
+
+    assert prompts([says("assistant", "So.")], 2) == prompts([], 2)
+    assert tokenizer.decode(prompts([says("assistant", "So.")], 1)[0].tokens).endswith("So.")
+
+
+def test_a_cut_raw_prompt_keeps_its_bos(saved):
+    import transformers
+
+    text, options = "It is a long one. So why is it?", Options(max_input_tokens=5)
+    theirs = transformers.AutoTokenizer.from_pretrained(saved / "llama3", truncation_side="left")
+    wanted = theirs.encode(text, truncation=True, max_length=5)
+    config, tokenizer = read_config(CONFIG | {"vocab_size": 9999}), tokenizer_of(saved / "llama3")
+    processor = InputProcessor(config, tokenizer)
+    assert wanted[0] == theirs.bos_token_id
+    assert processor.prompt(0, text, options).tokens == wanted
+    assert processor.prompt(0, theirs.encode(text), options).tokens == wanted
+    assert processor.scored(text, [7], options, ("", ""))[0].tokens == wanted
+    former = InputProcessor(config, tokenizer, version=1)
+    assert former.prompt(0, text, options).tokens == theirs.encode(text)[-5:]
 
 
 def test_tools_and_other_variables_reach_the_template(chat):

@@ -44,7 +44,16 @@ def test_ids_in_and_text_out_are_transformers(saved, hub, name):
     for tokens, text in outputs:
         assert tokenizer.decode(tokens) == text, tokens
     for messages, tokens in reference["chats"]:
-        assert tokenizer.encode_chat(Conversation.parse(messages)) == tokens, messages
+        assert tokenizer.encode_chat(Conversation(messages, {}, is_verbatim=True)) == tokens
+        # The stored template skips the role `tool`, which is refused unless a chat is verbatim.
+        if all(message["role"] != "tool" for message in messages):
+            found = tokenizer.encode_chat(Conversation.parse(messages))
+            assert [t for t in found if t in tokenizer.added] == [
+                t for t in tokens if t in tokenizer.added
+            ]
+            assert tokenizer.decode(found) == tokenizer.decode(tokens), messages
+            spells = any(tokenizer.pieces[t] in str(messages) for t in tokenizer.added)
+            assert spells or found == tokens, messages
 
 
 @pytest.mark.parametrize("name", WITH_BYTE_TOKENS)

@@ -6,6 +6,7 @@ Whatever is skipped, or could be read in two ways, gets a warning.
 import bz2
 import contextlib
 import gzip
+import io
 import itertools
 import lzma
 import os
@@ -17,8 +18,9 @@ from typing import Any, NamedTuple
 
 from speculative.errors import Error, first_line
 from speculative.io.inputs import sgml, tables
-from speculative.io.inputs.records import Content, Fields, ReadOptions, Row
+from speculative.io.inputs.records import Content, Fields, ReadOptions, Row, too_long
 from speculative.io.inputs.text import TextFile
+from speculative.io.storage import is_remote, read_file
 from speculative.validation import require_choice
 
 _STANDARD_INPUT = "-"
@@ -30,6 +32,7 @@ _FORMATS = {
 # An object, or a list of objects, strings, lists or ids, but not a sentence such as "[Applause]".
 _JSON_OPENING = re.compile(r'\{\s*("|$)|\[\s*([{"\[]|$)|\[[\d\s,]+\]\s*$')
 _SGML_OPENING = re.compile(r"<((src|ref|tst)set|\?xml|tmx|dataset)\b", re.IGNORECASE)
+_URL = re.compile(r"[a-z][a-z0-9]*://")
 _DEFAULTS = ReadOptions()
 
 
@@ -49,7 +52,8 @@ def read_rows(columns: Sequence[Column], options: ReadOptions = _DEFAULTS) -> It
         row = rows[0]
         if not row.error:
             row = row._replace(contents=tuple(next(cells[column.path], "") for column in columns))
-        is_skipped = not (options.keep_blank_lines or row.error or any(r.contents for r in rows))
+        is_kept = options.keep_blank_lines or (options.keep_rows_with_data and row.has_data)
+        is_skipped = not (is_kept or row.error or any(r.contents for r in rows))
         if is_skipped:
             first_blank = first_blank or row.line
         # Blank lines at the end shift no output, and so get no warning unless they have an id.
@@ -104,13 +108,15 @@ def _zip_files(files: Sequence[Iterator[Row]], paths: Sequence[str]) -> Iterator
 
 def _read(path: str, fields: Fields, options: ReadOptions) -> Iterator[Row]:
     """Every row of one file. A blank row has no contents."""
-    opener = _OPENERS.get(os.path.splitext(path.lower())[1], open)
+    decompressor = _OPENERS.get(os.path.splitext(path.lower())[1])
     if path == _STANDARD_INPUT and sys.stdin is None:
         raise Error("Standard input is closed; name a file with --input.")
     try:
         with contextlib.ExitStack() as stack:
             is_stdin = path == _STANDARD_INPUT
-            file = sys.stdin.buffer if is_stdin else stack.enter_context(opener(path, "rb"))
+            file = sys.stdin.buffer if is_stdin else stack.enter_context(_open(path))
+            if decompressor:
+                file = stack.enter_context(decompressor(file, "rb"))
             for row in _parse(file, path, fields, options):
                 yield row._replace(contents=()) if all(map(is_blank, row.contents)) else row
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
@@ -118,6 +124,16 @@ def _read(path: str, fields: Fields, options: ReadOptions) -> Iterator[Row]:
         remedy = "check its path" if cause else "save or download it again"
         message = f"Cannot read the input {_name(path)} ({cause or first_line(error)}); {remedy}."
         raise Error(message) from error
+
+
+def _open(path: str) -> Any:
+    if is_remote(path):
+        if (content := read_file(path)) is None:
+            raise Error(f"There is no file {path}; check the bucket and the path.")
+        return io.BytesIO(content)
+    if _URL.match(path) and not os.path.exists(path):
+        raise Error(f"The input {path} is neither local nor in gs://; download it first.")
+    return open(path, "rb")
 
 
 def _parse(binary: Any, path: str, fields: Fields, options: ReadOptions) -> Iterator[Row]:
@@ -136,8 +152,13 @@ def _parse(binary: Any, path: str, fields: Fields, options: ReadOptions) -> Iter
         case "table":
             return tables.read(file, suffix, fields, options)
         case "sgml":
-            return sgml.read(file, fields)
-    return (Row(number, (options.trimmed(text),) * len(fields)) for number, text in file.lines())
+            return sgml.read(file, fields, options)
+    return (
+        options.bad_row(number, too_long(number, file.name))
+        if is_too_long
+        else Row(number, (options.trimmed(text),) * len(fields))
+        for number, text, is_too_long in file.lines()
+    )
 
 
 def _format(suffix: str, opening: str, has_field: bool) -> str:

@@ -24,10 +24,13 @@ _Event = tuple[str, object]  # ijson's kind and value.
 
 def read(file: TextFile, first_line: str, fields: Fields, options: ReadOptions) -> Iterator[Row]:
     reader = _Reader(file, fields, options)
-    with contextlib.suppress(*_JSON_ERRORS):
-        json.loads(first_line)
-        return reader.rows(reader.parse_lines())
-    return reader.rows(reader.parse_document())
+    if first_line.startswith("{"):
+        first_line = file.peek(lambda text: "\n" in text.lstrip()).lstrip().partition("\n")[0]
+    try:
+        is_lines = not first_line[json.JSONDecoder().raw_decode(first_line)[1] :].strip()
+    except _JSON_ERRORS:
+        is_lines = first_line.startswith("{") and len(first_line) > MAX_LENGTH
+    return reader.rows(reader.parse_lines() if is_lines else reader.parse_document())
 
 
 class _Reader:
@@ -43,6 +46,8 @@ class _Reader:
         name = self._file.name
         try:
             for line, value in parsed:
+                if self._row_length > MAX_LENGTH:
+                    value = too_long(line, name)
                 self._row_line = self._row_length = 0
                 if isinstance(value, Error):
                     yield self._options.bad_row(line, value)
@@ -54,8 +59,11 @@ class _Reader:
 
     def parse_lines(self) -> Iterator[tuple[int, object]]:
         """A line that is not JSON gives an `Error` as its value."""
-        for line, text in self._file.lines():
+        for line, text, is_too_long in self._file.lines():
             self._line = line
+            if is_too_long:
+                yield line, too_long(line, self._file.name)
+                continue
             try:
                 value = json.loads(text) if text.strip() else {}
             except _JSON_ERRORS:
@@ -88,7 +96,7 @@ class _Reader:
         try:
             for chunk in itertools.chain.from_iterable(map(_CHUNK.findall, self._file.blocks)):
                 self._row_length += len(chunk)
-                if self._row_length > MAX_LENGTH:
+                if self._row_length > self._options.most_held:
                     raise too_long(self._row_line or self._line, self._file.name)
                 parser.send(chunk.encode())
                 yield from events

@@ -4,6 +4,7 @@ import io
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from speculative import request_settings
 from speculative.errors import Error, first_line, require_extra
 from speculative.io.inputs import values
 from speculative.io.inputs.records import MAX_LENGTH, Fields, ReadOptions, Row, too_long
@@ -23,15 +24,19 @@ def read(file: io.BufferedReader, name: str, fields: Fields, options: ReadOption
     try:
         table = pyarrow.parquet.ParquetFile(file, buffer_size=BLOCK_BYTES, pre_buffer=False)
         optional = [*options.keep_fields, *["tools"] * options.chat]
-        columns = _columns(table.schema_arrow.names, fields, optional)
+        if (fields[0] or "").strip().casefold() in values.REQUEST_INPUTS:
+            optional += [*request_settings.NAMES, *request_settings.FOR_PROMPT]
+        names = table.schema_arrow.names
+        columns = _columns(names, fields, optional)
         _require_short_values(table.metadata, columns, name)
         batches = table.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False)
         rows = (row for batch in batches for row in batch.to_pylist())
         for number, value in enumerate(rows, 1):
             row = values.to_row(number, value, fields, options, f"Row {number} of {name}")
             if any(len(content) > MAX_LENGTH for content in row.contents):
-                raise too_long(number, name)
-            yield row
+                row = options.bad_row(number, too_long(number, name), row.kept)
+            # A column that is not read may hold data.
+            yield row._replace(has_data=row.has_data or len(columns) < len(names))
     except (pyarrow.ArrowException, ValueError, OverflowError, OSError) as error:
         raise Error(
             f"{name} is not a whole Parquet file ({first_line(error)}); save or download it again."

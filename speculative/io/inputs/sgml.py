@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from speculative.errors import Error
-from speculative.io.inputs.records import MAX_LENGTH, Fields, Row, too_long
+from speculative.io.inputs.records import MAX_LENGTH, Fields, ReadOptions, Row, too_long
 from speculative.io.inputs.text import TextFile
 
 # The test sets leave many an & unescaped, so only an entity with its semicolon is decoded.
@@ -49,7 +49,7 @@ class _Parser(html.parser.HTMLParser):
             self.segment_line = 0
 
 
-def read(file: TextFile, fields: Fields) -> Iterator[Row]:
+def read(file: TextFile, fields: Fields, options: ReadOptions) -> Iterator[Row]:
     parser, name, is_empty = _Parser(file.name, fields), file.name, True
     for block in file.blocks:
         try:
@@ -58,9 +58,11 @@ def read(file: TextFile, fields: Fields) -> Iterator[Row]:
             line = parser.getpos()[0]
             raise Error(f"Line {line} of {name} is not valid SGML; correct it.") from error
         is_empty &= not parser.rows
-        yield from parser.rows
+        for row in parser.rows:
+            is_long = len(row.contents[0]) > MAX_LENGTH
+            yield options.bad_row(row.line, too_long(row.line, name)) if is_long else row
         parser.rows.clear()
-        if len(parser.rawdata) > MAX_LENGTH:
+        if len(parser.rawdata) > options.most_held:
             raise too_long(parser.getpos()[0], name)
     if parser.segment_line:
         raise _unclosed(parser.segment_line, name)

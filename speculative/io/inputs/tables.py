@@ -14,6 +14,7 @@ from speculative.io.inputs.records import (
     Row,
     field_error,
     matching_names,
+    too_long,
 )
 from speculative.io.inputs.text import Line, TextFile
 
@@ -43,7 +44,12 @@ def read(file: TextFile, suffix: str, fields: Fields, options: ReadOptions) -> I
         )
     )
     lines = dict(enumerate(head.split("\n"), 1))
+    if not field:
+        lines = _with_quoted_cells_joined(lines)
     filled = [number for number, line in lines.items() if line.strip(f' "{_DELIMITERS}')]
+    if filled and len(lines[filled[0]]) > MAX_LENGTH:
+        raise too_long(filled[0], name)
+    filled = [number for number in filled if len(lines[number]) <= MAX_LENGTH]
     candidates = [
         _Header(number, delimiter, _names(lines[number], delimiter))
         for number in filled[:_HEAD_LINES]
@@ -59,6 +65,9 @@ def read(file: TextFile, suffix: str, fields: Fields, options: ReadOptions) -> I
         options.note(f"The header of {name} is on line {header.line}; skipping what is above it.")
 
     for line, cells in _rows(file, header, lines.get(header.line, ""), suffix, options):
+        if cells is None:
+            yield options.bad_row(line, too_long(line, name))
+            continue
         stripped = [cell.strip() for cell in cells]
         if not any(stripped):
             yield Row(line, ())
@@ -73,7 +82,22 @@ def read(file: TextFile, suffix: str, fields: Fields, options: ReadOptions) -> I
             yield options.bad_row(line, error)  # Which cell is which is unknown, so none is kept.
         else:
             kept = {each: stripped[at] for each, at in kept_columns.items() if at < len(cells)}
-            yield Row(line, tuple(options.trimmed(cells[column]) for column in columns), kept)
+            contents = tuple(options.trimmed(cells[column]) for column in columns)
+            yield Row(line, contents, kept, has_data=True)
+
+
+def _with_quoted_cells_joined(lines: dict[int, str]) -> dict[int, str]:
+    """A row that is one quoted cell becomes one line, so that its commas show no columns."""
+    joined, number = dict(lines), 1
+    for _ in range(_HEAD_LINES):
+        rest = (Line(each, lines[each]) for each in range(number, len(lines) + 1))
+        if (first := next(rest, None)) is None:
+            break
+        taken, cells = _parse_row(first, rest, _SINGLE_COLUMN)
+        taken = taken if cells else [first]
+        joined[number] = " ".join(joined.pop(line.number) for line in taken)
+        number += len(taken)
+    return dict(sorted(joined.items()))
 
 
 def _names(line: str, delimiter: str) -> list[str]:
@@ -144,8 +168,8 @@ def _column(header: _Header, name: str, field: str | None) -> int:
 
 def _rows(
     file: TextFile, header: _Header, header_text: str, suffix: str, options: ReadOptions
-) -> Iterator[tuple[int, list[str]]]:
-    """The first line and the cells of each row below the header."""
+) -> Iterator[tuple[int, list[str] | None]]:
+    """The first line and the cells of each row below the header. None if a line is too long."""
     delimiter, quoting = header.delimiter, options.quoting
     if delimiter in _ALWAYS_QUOTED or header_text.startswith('"'):
         quoting = quoting or "csv"
@@ -157,14 +181,17 @@ def _rows(
         where = f"Line {line.number} of {file.name}"
         cells = [c.lstrip(" ") if skips_spaces else c for c in line.text.split(delimiter)]
         has_quoted_cell = any(cell.startswith('"') for cell in cells)
+        taken = [line]
         if has_quoted_cell and quoting is None:
+            if line.is_too_long:  # Where its row ends depends on the quoting.
+                raise too_long(line.number, file.name)
             lines, ahead = itertools.tee(lines)
             quoting, is_sure = _detect_quoting(file, itertools.chain([line], ahead), header, suffix)
             del ahead  # Or `tee` would keep the rest of the file in memory.
             if not is_sure:
                 options.warn(_two_readings(where, quoting))
         if has_quoted_cell and quoting == "csv":
-            cells = _parse_row(line, lines, delimiter, skips_spaces)[1]
+            taken, cells = _parse_row(line, lines, delimiter, skips_spaces)
             if not cells:
                 raise Error(
                     f"{where} has an unmatched double quote; write a quote inside a quoted cell as "
@@ -173,7 +200,7 @@ def _rows(
         if warns_of_backslash and any('\\"' in cell for cell in cells):
             warns_of_backslash = False
             options.warn(f"{where} has a backslash before a quote; the backslash is kept.")
-        yield line.number, cells
+        yield line.number, None if any(each.is_too_long for each in taken) else cells
 
 
 def _parse_row(

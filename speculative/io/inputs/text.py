@@ -18,6 +18,8 @@ _CLEARLY_UTF8 = re.compile(rb"[\xc2\xc3][\xa0-\xbf]|\xe2\x80|(?:[\xc4-\xef][\x80
 class Line(NamedTuple):
     number: int
     text: str  # Without the line end.
+    # Then its text is a double quote if it had an odd number of them, and otherwise empty.
+    is_too_long: bool = False
 
 
 class TextFile:
@@ -41,18 +43,20 @@ class TextFile:
         return text
 
     def lines(self) -> Iterator[Line]:
-        number, partial = 1, ""
+        """A line that is too long is refused at once, unless bad rows are kept."""
+        number, text, is_too_long = 1, "", False
         for block in self.blocks:
-            *lines, partial = (partial + block).split("\n")
-            for line in lines:
-                if len(line) > MAX_LENGTH:
-                    raise too_long(number, self.name)
-                yield Line(number, line)
-                number += 1
-            if len(partial) > MAX_LENGTH:
-                raise too_long(number, self.name)
-        if partial:
-            yield Line(number, partial)
+            for index, piece in enumerate(block.split("\n")):
+                if index:
+                    yield Line(number, text, is_too_long)
+                    number, text, is_too_long = number + 1, "", False
+                text += piece
+                if is_too_long or len(text) > MAX_LENGTH:
+                    if not self._options.keep_bad_rows:
+                        raise too_long(number, self.name)
+                    text, is_too_long = '"' * (text.count('"') % 2), True
+        if text or is_too_long:
+            yield Line(number, text, is_too_long)
 
     def may_wait_after(self, line: Line) -> bool:
         return self.is_pipe and line.number >= self._lines_arrived

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import cast
 
+from speculative import request_settings
 from speculative.errors import Error, excerpt
 from speculative.io.inputs.records import (
     Content,
@@ -14,28 +15,68 @@ from speculative.io.inputs.records import (
 )
 
 _LISTED_DEPTH = 4  # Levels of nested fields that an error message lists.
+REQUEST_INPUTS = ("messages", "prompt")  # An object whose input has such a name is a request.
+_ENVELOPES = ("body", "params")  # In a batch file, they hold a request and nothing else.
 
 
 def to_row(line: int, value: object, fields: Fields, options: ReadOptions, where: str) -> Row:
     kept = {name: found[0] for name in options.keep_fields if (found := _find(value, name))}
     try:
-        return Row(line, _select(value, fields, options, where), kept)
+        contents, settings = _select(value, fields, options, where)
+        return Row(line, contents, kept, settings=settings, has_data=_has_data(value))
     except Error as error:
         return options.bad_row(line, error, kept)
 
 
-def _select(row: object, fields: Fields, options: ReadOptions, where: str) -> tuple[Content, ...]:
-    """The row's content in each field, or nothing if the whole row is empty."""
+def _has_data(value: object) -> bool:
+    pending = [value]  # Not by recursion, since JSON may be nested deeply.
+    while pending:
+        if isinstance(item := pending.pop(), dict | list):
+            pending += item.values() if isinstance(item, dict) else item
+        elif item.strip() if isinstance(item, str) else item is not None:
+            return True
+    return False
+
+
+def _select(
+    row: object, fields: Fields, options: ReadOptions, where: str
+) -> tuple[tuple[Content, ...], dict[str, object]]:
+    """The row's content in each field, or none if the whole row is empty, and its settings."""
     if isinstance(row, dict) and all(cell in ("", None) for cell in row.values()):
-        return ()
+        return (), {}
     if options.chat and isinstance(row, dict) and _children(row, "messages"):
         fields = [field or "messages" for field in fields]
     first, *others = (_pick(row, field, where) for field in fields)
     # A null input is a blank line. A null reference is refused, as it would distort a metric.
     found = [_checked(value, options, where) for value in ("" if first is None else first, *others)]
-    if options.chat and found[0] and (tools := next(iter(_children(row, "tools")), None)):
-        found[0] = {"messages": found[0], "tools": tools}
-    return tuple(found)
+    if not found[0]:
+        return tuple(found), {}
+    request, has_data = _request(row, fields[0]) if options.version > 1 else ({}, True)
+    beside = {
+        name: request[name]
+        for name in request_settings.FOR_PROMPT
+        if request.get(name) not in (None, "", [], {})
+    }
+    settings = request_settings.of_request(request, has_data)
+    if not options.chat:  # Only a template could follow them, so they count as unknown settings.
+        return tuple(found), settings | beside
+    if tools := next(iter(_children(row, "tools")), None):
+        beside = {"tools": tools} | beside
+    if beside:
+        found[0] = {"messages": found[0], **beside}
+    return tuple(found), settings
+
+
+def _request(row: object, field: str | None) -> tuple[dict[str, object], bool]:
+    """The fields beside the input if they make a request, and whether some may be mere data."""
+    path, _, name = (field or "").strip().casefold().rpartition(".")
+    parent = next(iter(_find(row, path)), None) if path else row
+    if not isinstance(parent, dict):
+        return {}, True
+    is_enveloped = path in _ENVELOPES and "model" in parent
+    if not (is_enveloped or name in REQUEST_INPUTS):
+        return {}, True
+    return {key: value for key, value in parent.items() if key.casefold() != name}, not is_enveloped
 
 
 def is_message(value: object) -> bool:
