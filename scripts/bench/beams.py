@@ -1,4 +1,4 @@
-"""Four beams at batch size 1. Each engine stops by its own rule, so times are compared."""
+"""Four beams at batch size 1. All engines score and stop by the same rule."""
 
 import argparse
 import itertools
@@ -11,13 +11,20 @@ from bench.report import Report, Tally, table
 from bench.samples import is_entered, limit_of
 
 _TREES = ((4, 2), (6, 1), (8, 1), (8, 2), (8, 3))  # U and γ.
+# CTranslate2 has one rule: it stops once four beams have finished, which is `early_stopping`.
+_SEARCH = {
+    "num_beams": 4,
+    "beam_search": "transformers",
+    "length_penalty": 1.0,
+    "early_stopping": True,
+}
 
 
 def run(arguments: argparse.Namespace, tasks: dict[str, list[str]]) -> Report:
     inputs = tokenize(arguments.target, [*itertools.chain(*tasks.values())])
     peers = [CTRANSLATE2, Contender("transformers", "transformers", {})]
     ours = Contender(OURS, "ours", {})
-    with started([ours, *peers], arguments) as workers:
+    with started([ours, *peers], arguments, is_timed=False) as workers:
         rows: dict[str, tuple[str, dict[str, Any]]] = {
             PLAIN: (OURS, {"gamma": 0}),
             "ours, default": (OURS, {}),
@@ -30,7 +37,7 @@ def run(arguments: argparse.Namespace, tasks: dict[str, list[str]]) -> Report:
             print(f"Input {number + 1} of {len(inputs)}.", file=sys.stderr)
             for name, (worker, options) in list(rows.items())[:: -1 if number % 2 else 1]:
                 answer = workers[worker].ask(
-                    "decode", inputs=[ids], limit=limit, num_beams=4, **options
+                    "decode", inputs=[ids], limit=limit, **_SEARCH, **options
                 )
                 tallies[name].add(**answer)
         about = {name: worker.ask("about") for name, worker in workers.items()}
@@ -45,11 +52,12 @@ def run(arguments: argparse.Namespace, tasks: dict[str, list[str]]) -> Report:
         [
             name,
             f"{row['seconds'] / len(inputs):.2f}",
+            row["tokens"],
             f"{plain.seconds / row['seconds']:.2f}×",
             f"{row['steps_per_call']:.2f}" if row["steps_per_call"] else "",
             f"{row['equal']} of {len(inputs)}",
         ]
         for name, row in data.items()
     )
-    header = ["4 beams", "Seconds an input", "Over our plain", "Steps a call", "Equal"]
+    header = ["4 beams", "Seconds an input", "Tokens", "Over our plain", "Steps a call", "Equal"]
     return Report(table(header, lines), {"beams": data, "contenders": about})

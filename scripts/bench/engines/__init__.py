@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 EOS = 1
-LENGTH_PENALTY = 0.6
 
 Rows = list[list[int]]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import ctranslate2
 
-from bench.engines import LENGTH_PENALTY, Engine, Rows
+from bench.engines import Engine, Rows
 
 
 def _converted(target: str, compute_type: str) -> Path:
@@ -41,7 +41,7 @@ class Runner(Engine):
             [[self._pieces[token] for token in ids] for ids in inputs],
             target_prefix=[self._forced] * len(inputs) if self._forced else None,
             beam_size=option("num_beams", 1), max_batch_size=option("batch_size", 1),
-            length_penalty=option("length_penalty", LENGTH_PENALTY),
+            length_penalty=option("length_penalty", 1.0),
             no_repeat_ngram_size=option("no_repeat_ngram_size", 0),
             min_decoding_length=option("min_new_tokens", 0), max_decoding_length=limit,
             return_end_token=True,

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 import transformers
 
-from bench.engines import LENGTH_PENALTY, Engine, Rows, through_eos
+from bench.engines import Engine, Rows, through_eos
 
 _ROOM = 8192  # New tokens.
+_OF_BEAMS = ("num_beams", "length_penalty", "early_stopping")
 
 
 def _load(name: str) -> Any:
@@ -34,8 +35,7 @@ class Runner(Engine):
     @torch.inference_mode()
     def generate(self, inputs: Rows, limit: int) -> Rows:
         options = {"assistant_model": self._assistant, "do_sample": False, "num_beams": 1}
-        if "num_beams" in self.options:
-            options |= {"num_beams": self.options["num_beams"], "length_penalty": LENGTH_PENALTY}
+        options |= {name: self.options[name] for name in _OF_BEAMS if name in self.options}
         outputs = []
         for ids in inputs:
             (output,) = self._model.generate(torch.tensor([ids]), max_new_tokens=limit, **options)
