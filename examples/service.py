@@ -10,6 +10,7 @@ authentication, so it listens on loopback only.
 
 import contextlib
 import json
+import socket
 import sys
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -20,7 +21,11 @@ SETTINGS = {"temperature", "top_k", "top_p", "min_p", "seed", "max_new_tokens", 
 MAX_BODY_BYTES = 1 << 20
 
 
-def make_server(generator: speculative.Generator, port: int) -> ThreadingHTTPServer:
+class Server(ThreadingHTTPServer):
+    request_queue_size = socket.SOMAXCONN  # The default of 5 resets clients that come at once.
+
+
+def make_server(generator: speculative.Generator, port: int) -> Server:
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self) -> None:
             try:
@@ -62,7 +67,7 @@ def make_server(generator: speculative.Generator, port: int) -> ThreadingHTTPSer
         def send(self, line: dict) -> None:
             self.wfile.write(json.dumps(line).encode() + b"\n")
 
-    return ThreadingHTTPServer(("127.0.0.1", port), Handler)
+    return Server(("127.0.0.1", port), Handler)
 
 
 if __name__ == "__main__":

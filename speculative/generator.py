@@ -4,22 +4,24 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 
 from speculative.decoding.protocols import Drafter, Inputs
+from speculative.decoding.rules import Rules
 from speculative.drafters.config import DraftConfig, Load
 from speculative.drafters.registry import Draft, draft_configs
-from speculative.engine import scoring, shapes
-from speculative.engine.batch import Batch
+from speculative.engine import recovery, scoring, shapes
+from speculative.engine.batch import Batch, Control
 from speculative.engine.prefill import Prefiller
 from speculative.engine.prefix_cache import PrefixCache
 from speculative.engine.programs import Programs
 from speculative.engine.request import Prompt, Request
 from speculative.engine.rules_builder import RulesBuilder
-from speculative.engine.scheduler import Control, Scheduler
+from speculative.engine.scheduler import Models, Scheduler
+from speculative.engine.turns import alone_on_mesh
 from speculative.errors import Error
 from speculative.input_processor import InputProcessor
 from speculative.loading import placement
@@ -30,9 +32,11 @@ from speculative.options import Options, check_placement
 from speculative.output_processor import OutputProcessor
 from speculative.policy import controller, defaults
 from speculative.policy.policy import Policy
+from speculative.policy.strategies import Workload
 from speculative.results import Result, Score
 from speculative.streams import Stream
 from speculative.text.chat import ChatInput
+from speculative.text.tokenizer import Tokenizer
 from speculative.timing import ModelTiming
 from speculative.validation import require_whole
 
@@ -110,8 +114,9 @@ class Generator:
             timing, free = ModelTiming.of(model), placement.free_bytes()
             drafts = defaults.default_drafts(timing, defaults.open_sibling(source), free)
             is_default = True
-        self.source, self.target, self.tokenizer = source, model, source.tokenizer
-        self.policy = Policy(model, drafts, is_default, load, source.checkpoint.name)
+        self.source = source
+        with alone_on_mesh(model.backend):
+            self._models = Models(Policy(model, drafts, is_default, load, source.checkpoint.name))
         self.programs = Programs(model.backend)
         self.rules_builder = RulesBuilder(
             model.special, model.vocab_size, self.tokenizer, model.has_encoder
@@ -120,7 +125,28 @@ class Generator:
         self._sampled_calls = itertools.count()
         self._prefix_cache = PrefixCache(max(0, int(_PREFIX_CACHE_SHARE * placement.free_bytes())))
         self._prefiller = Prefiller(self.programs, self._prefix_cache)
-        self.shared_scheduler = self.scheduler(prefiller=self._prefiller)
+        self.shared_scheduler = self._scheduler(controller.control, self._prefiller)
+
+    @property
+    def policy(self) -> Policy:
+        """The present weights and drafts. A call reads it once, and so ends as it began."""
+        return self._models.policy
+
+    @property
+    def target(self) -> LoadedModel:
+        return self.policy.target
+
+    @target.setter
+    def target(self, _: object) -> NoReturn:
+        raise Error("A generator's target cannot be assigned; load the other model instead.")
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self.source.tokenizer
+
+    @tokenizer.setter
+    def tokenizer(self, _: object) -> NoReturn:
+        raise Error("A generator's tokenizer cannot be assigned; give load a vocabulary instead.")
 
     def generate(
         self,
@@ -137,9 +163,10 @@ class Generator:
         """
         # Every input is checked before any is decoded, so that a bad one loses no work.
         inputs = _listed("generate", inputs)
-        requests = self._requests(inputs, options, _checked_per_input(per_input, len(inputs)))
-        outputs, finished = self.output_processor(), self.shared_scheduler.complete(requests)
-        with contextlib.closing(finished):
+        per_input, policy = _checked_per_input(per_input, len(inputs)), self.policy
+        requests = self._requests(policy, inputs, options, per_input)
+        outputs = self.output_processor(policy.target)
+        with contextlib.closing(self.shared_scheduler.complete(requests)) as finished:
             return [result for request in finished for result in outputs.results(request)]
 
     def stream(self, text: Input, **options: Any) -> Stream:
@@ -148,10 +175,12 @@ class Generator:
         Its `result` is set at the end. Beam search yields once, because its best beam is known
         only then.
         """
-        (request,) = self._requests([text], {"num_return_sequences": 1} | options, [{}])
+        (request,) = self._requests(
+            self.policy, [text], {"num_return_sequences": 1} | options, [{}]
+        )
         if request.options.num_return_sequences > 1:
             raise Error("stream gives one text; leave num_return_sequences out, or use generate.")
-        return Stream(self.shared_scheduler, request, self.output_processor())
+        return Stream(self.shared_scheduler, request, self.output_processor(request.target))
 
     @property
     def prefix_cache_bytes(self) -> int:
@@ -200,12 +229,22 @@ class Generator:
         return self.scores(pairs, batch_size)
 
     def with_draft(self, draft: Draft) -> "Generator":
-        """The same target, which is not read again, with another of `load`'s drafts."""
-        return Generator(self.source, self.target, draft_configs(draft, self.source))
+        """The same target, which is not read again, with another of `load`'s drafts.
+
+        It has this generator's `prefix_cache_bytes`, and the two share one sequence of seeds.
+        """
+        other = Generator(self.source, self.target, draft_configs(draft, self.source))
+        other._sampled_calls = self._sampled_calls
+        other.prefix_cache_bytes = self.prefix_cache_bytes
+        return other
 
     @property
     def drafter(self) -> Drafter | None:
         return self.policy.drafter
+
+    @drafter.setter
+    def drafter(self, _: object) -> NoReturn:
+        raise Error("A generator's drafter cannot be assigned; use with_draft instead.")
 
     def to_inputs(
         self,
@@ -238,21 +277,22 @@ class Generator:
         return self.policy.drafts[0].name if self.policy.drafts else "none"
 
     def scheduler(
-        self, control: Control | None = None, prefiller: Prefiller | None = None
+        self, control: Callable[[Options, Rules, Workload], controller.Controller] | None = None
     ) -> Scheduler:
-        """A new scheduler. By default it has no prefix cache, as timed work needs."""
-        control = control or functools.partial(controller.control, self.policy)
-        prefiller = prefiller or Prefiller(self.programs)
-        return Scheduler(self.target, control, self.rules_builder, prefiller)
+        """A new scheduler. It has no prefix cache, as timed work needs."""
+        if control is None:
+            return self._scheduler(controller.control)
+        return self._scheduler(lambda _, *batch: control(*batch))
 
     def first_batch(self, prompts: Sequence[Prompt], options: Options) -> Batch:
         """Under the first guess at its strategy, to compile or to profile. It is not run."""
-        control = functools.partial(controller.first_guess, self.policy)
-        return self.scheduler(control).batch_for(prompts, options)
+        return self._scheduler(controller.first_guess).batch_for(prompts, options)
 
-    def output_processor(self) -> OutputProcessor:
+    def output_processor(self, target: LoadedModel | None = None) -> OutputProcessor:
         """A new processor, which gives each kind of warning once."""
-        return OutputProcessor(self.target, self.tokenizer, self.rules_builder, self.scores)
+        target = target or self.target
+        score = functools.partial(self.scores, target=target)
+        return OutputProcessor(target, self.tokenizer, self.rules_builder, score)
 
     def prompts(self, inputs: Iterable[Input], options: Options) -> list[Prompt]:
         return [self.input_processor.prompt(i, given, options) for i, given in enumerate(inputs)]
@@ -265,14 +305,31 @@ class Generator:
         for request in self.scheduler().run(prompts, options):
             yield request.prompt, outputs.results(request)
 
-    def scores(self, pairs: Sequence[scoring.Pair], batch_size: int | None = None) -> list[Score]:
-        # A mesh can deadlock if two threads start their programs at once.
-        is_sharded = self.target.backend.partitioner is not None
-        with self.shared_scheduler.turn(unless=lambda: not is_sharded):
-            return scoring.score(self._prefiller, self.target, pairs, batch_size)
+    def scores(
+        self,
+        pairs: Sequence[scoring.Pair],
+        batch_size: int | None = None,
+        target: LoadedModel | None = None,
+    ) -> list[Score]:
+        target = target or self.target
+        try:
+            with alone_on_mesh(target.backend):
+                return scoring.score(self._prefiller, target, pairs, batch_size)
+        except (RuntimeError, MemoryError) as error:
+            if not recovery.lacks_memory(error):
+                raise
+        raise Error("Out of memory while scoring; lower batch_size or max_input_tokens.")
+
+    def _scheduler(self, control: Control, prefiller: Prefiller | None = None) -> Scheduler:
+        prefiller = prefiller or Prefiller(self.programs)
+        return Scheduler(self._models, control, self.rules_builder, prefiller)
 
     def _requests(
-        self, inputs: list[Input], keywords: dict[str, Any], per_input: list[dict[str, Any]]
+        self,
+        policy: Policy,
+        inputs: list[Input],
+        keywords: dict[str, Any],
+        per_input: list[dict[str, Any]],
     ) -> list[Request]:
         """Without a seed, the first sampled call takes 0, and each later one a new seed."""
         common = functools.cache(lambda: self.source.options(keywords))
@@ -290,10 +347,10 @@ class Generator:
             settings = [seeded.get(id(options), options) for options in settings]
         requests, call = [], object()
         for prompt, options, own in zip(prompts, settings, per_input, strict=True):
-            request = Request(prompt, options, has_own_seed="seed" in own)
+            request = Request(prompt, options, has_own_seed="seed" in own, policy=policy)
             if options.depends_on_draft and options.gamma == "auto":
                 # The batch's other rows would change γ, and with it the tokens.
-                request.company = request if request.has_own_seed else call
+                request.batch_key = request if request.has_own_seed else call
             requests.append(request)
         return requests
 

@@ -1,55 +1,76 @@
 """One request's text, as each block adds to it."""
 
-from collections.abc import Generator, Iterator
+import weakref
+from collections.abc import Iterator
 
 from speculative.engine.request import Request
 from speculative.engine.scheduler import Scheduler
+from speculative.errors import Error
 from speculative.output_processor import OutputProcessor
 from speculative.results import Result
 
 
 class Stream(Iterator[str]):
-    """Decoding starts at the first `next`. Closing or dropping the stream ends its request."""
+    """Decoding starts at the first `next`. Any thread may close it, and dropping it does too."""
 
     def __init__(self, scheduler: Scheduler, request: Request, outputs: OutputProcessor) -> None:
         request.is_streamed = request.options.num_beams == 1
-        self._results: list[Result] = []
-        # It holds no reference to the stream, so dropping the stream closes it at once.
-        self._pieces = _pieces(scheduler, request, outputs, self._results)
+        request.caller = object()
+        self.result: Result | None = None  # It is set when the stream has come to its end.
+        self._scheduler = scheduler
+        self._request = request
+        self._outputs = outputs
+        self._seen = request.completions[0]
+        self._tokens: list[int] = []  # Those that the text so far was made from.
+        self._shown = 0  # Characters.
+        self._is_submitted = False
+        self._leave = weakref.finalize(self, scheduler.remove, request)
+        self._leave.atexit = False
 
     def __next__(self) -> str:
-        return next(filter(None, self._pieces))
+        self._request.is_paused = False
+        try:
+            while self._leave.alive:
+                if piece := self._next_piece():
+                    return piece
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            self._request.is_paused = True
+        raise StopIteration
 
     def close(self) -> None:
-        self._pieces.close()
+        self._leave()
 
-    @property
-    def result(self) -> Result | None:
-        """None until the stream has ended."""
-        return self._results[0] if self._results else None
+    def _next_piece(self) -> str:
+        request = self._request
+        if not self._is_submitted:
+            self._is_submitted = True
+            self._scheduler.submit([request])
+        self._scheduler.wait(request, self._has_news)
+        if request.is_cancelled:
+            return ""
+        if request.error:
+            raise request.error
+        is_finished = request.is_finished
+        self._seen = request.completions[0]
+        self._follow(self._seen.tokens)
+        if is_finished:
+            self.close()
+            (self.result,) = self._outputs.results(request)
+            text = self.result.text
+        else:
+            text = self._outputs.settled_text(request.prompt, self._tokens)
+        piece = text[self._shown :]
+        self._shown += len(piece)
+        return piece
 
+    def _has_news(self) -> bool:
+        return self._request.is_streamed and self._request.completions[0] is not self._seen
 
-def _pieces(
-    scheduler: Scheduler, request: Request, outputs: OutputProcessor, results: list[Result]
-) -> Generator[str, None, None]:
-    shown, seen = 0, request.completions[0]
-
-    def has_news() -> bool:
-        return request.is_streamed and request.completions[0] is not seen
-
-    try:
-        scheduler.submit([request])
-        while True:
-            scheduler.wait(request, has_news)
-            seen = request.completions[0]
-            if request.is_finished:
-                break
-            text = outputs.settled_text(request.prompt, seen.tokens)
-            yield text[shown:]
-            shown = max(shown, len(text))
-    finally:
-        scheduler.remove(request)
-    if request.error:
-        raise request.error
-    results += outputs.results(request)
-    yield results[0].text[shown:]
+    def _follow(self, tokens: list[int]) -> None:
+        """A request starts again if its batch fails, and may then break a near tie differently."""
+        if tokens[: len(self._tokens)] != self._tokens[: len(tokens)]:
+            raise Error("The stream had to start again, and took another course; ask once more.")
+        self._tokens = max(tokens, self._tokens, key=len)

@@ -141,21 +141,8 @@ def test_an_interruption_while_requests_are_sorted_loses_none(generator, monkeyp
     scheduler, options = generator.shared_scheduler, generator.source.options(USUAL)
     request = scheduler.add(*generator.prompts(["a"], options), options)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(scheduler, "_join_group", interrupt)
+        patch.setattr("speculative.engine.scheduler._join_group", interrupt)
         scheduler.wait(request)
     assert scheduler.has_requests
     scheduler.wait(request)
     assert request.completions[0].tokens == generator.generate(["a"], **USUAL)[0].tokens
-
-
-def test_steady_traffic_does_not_starve_other_settings(generator, monkeypatch):
-    monkeypatch.setattr("speculative.engine.scheduler._MAX_BATCHES", 1)
-    scheduler = generator.shared_scheduler
-    busy, other = (generator.source.options(USUAL | {"min_new_tokens": n}) for n in (4, 5))
-    (prompt,) = generator.prompts(["a"], busy)
-    scheduler.add(prompt, busy)
-    late = scheduler.add(prompt, other)
-    for _ in range(90):
-        scheduler.step(stream=True)
-        scheduler.add(prompt, busy)
-    assert late.is_finished

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from speculative.decoding.protocols import Inputs
-from speculative.engine import shapes, slots
+from speculative.engine import shapes, sizing, slots
 from speculative.engine.prefix_cache import (
     MAX_ENTRIES,
     MIN_TOKENS,
@@ -144,7 +144,7 @@ def _shared_with(model: LoadedModel, text: list[int], others: list[list[int]], c
 
 
 def _entry_slots(tokens: int) -> int:
-    return shapes.bucket(tokens, _SMALLEST_ENTRY)
+    return sizing.bucket(tokens, _SMALLEST_ENTRY)
 
 
 def _begin(model: LoadedModel, inputs: Inputs, *, capacity: int) -> ModelCache:

@@ -18,7 +18,8 @@ from speculative.kernels.partitioning import wait_for_other_hosts
 MAX_PROGRAMS = 64
 # An LRU cache. Programs hold no weights, so models of equal shapes share them.
 _compiled: collections.OrderedDict[Hashable, jax.stages.Compiled] = collections.OrderedDict()
-_lock = threading.RLock()
+_lock = threading.Lock()
+_compiling = threading.RLock()  # Apart from `_lock`, so that a ready program waits for no other.
 
 
 class Programs:
@@ -28,6 +29,12 @@ class Programs:
         self.seconds = 0.0  # Spent tracing and compiling, or reading the disk cache.
         self.count = 0  # Programs compiled or loaded.
         self._backend = backend
+        self._thread = threading.local()
+
+    @property
+    def thread_seconds(self) -> float:
+        """What this thread has spent compiling, or waiting for its turn to."""
+        return getattr(self._thread, "seconds", 0.0)
 
     def run(
         self,
@@ -76,18 +83,34 @@ class Programs:
                 lowered = jax.jit(program, donate_argnums=donate).lower(*shapes)
                 return lowered.compile(dict(self._backend.compiler_options))
 
-        with _lock:
-            if key not in _compiled:
+        if (found := _look_up(key)) is not None:
+            return found
+        asked = time.perf_counter()
+        with _compiling:
+            if (found := _look_up(key)) is None:
                 began = time.perf_counter()
-                _compiled[key] = saved_programs.load_or_build(key, self._backend, build)
+                found = saved_programs.load_or_build(key, self._backend, build)
+                _keep(key, found)
                 host.release_freed_memory()
                 wait_for_other_hosts()
                 self.seconds += time.perf_counter() - began
                 self.count += 1
-                if len(_compiled) > MAX_PROGRAMS:
-                    _compiled.popitem(last=False)
+        self._thread.seconds = self.thread_seconds + time.perf_counter() - asked
+        return found
+
+
+def _look_up(key: Hashable) -> jax.stages.Compiled | None:
+    with _lock:
+        if (program := _compiled.get(key)) is not None:
             _compiled.move_to_end(key)
-            return _compiled[key]
+        return program
+
+
+def _keep(key: Hashable, program: jax.stages.Compiled) -> None:
+    with _lock:
+        _compiled[key] = program
+        if len(_compiled) > MAX_PROGRAMS:
+            _compiled.popitem(last=False)
 
 
 def _abstract(leaf: object) -> object:

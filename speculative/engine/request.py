@@ -10,7 +10,9 @@ import numpy as np
 from speculative.decoding.beam_loop import BeamState
 from speculative.decoding.state import DRAFT, DecodeState
 from speculative.errors import Error
+from speculative.models.model import LoadedModel
 from speculative.options import CONTINUATION_TOKENS, Options
+from speculative.policy.policy import Policy
 
 
 class Prompt(NamedTuple):
@@ -58,7 +60,12 @@ class Request:
     options: Options
     has_own_seed: bool = False  # Then it draws as a call's first input does, wherever it stands.
     is_streamed: bool = False  # Whether its completions are updated after every block.
-    company: object = None  # It shares a batch only with requests that have the same object here.
+    batch_key: object = None  # It shares a batch only with requests that have the same object.
+    caller: object = None  # The requests of one call have the same object.
+    policy: Policy | None = None  # The weights and drafts that it began with, and will end with.
+    is_paused: bool = False  # Whether it is a stream that nobody is reading at the moment.
+    is_cancelled: bool = False
+    is_downsized: bool = False  # Whether a lack of memory has set its `batch_size`.
     cached_tokens: int = 0
     error: Error | None = None  # What ended its own row.
     failure: Exception | None = None  # What ended its whole batch.
@@ -66,6 +73,12 @@ class Request:
     def __post_init__(self) -> None:
         self.completions = [Completion([])] * self.options.samples
         self.unfinished = self.options.samples
+
+    @property
+    def target(self) -> LoadedModel:
+        """Of a request that has been submitted."""
+        assert self.policy is not None
+        return self.policy.target
 
     @property
     def seed_index(self) -> int:
@@ -78,6 +91,11 @@ class Request:
     @property
     def is_finished(self) -> bool:
         return not self.unfinished
+
+    @property
+    def is_over(self) -> bool:
+        """Whether nothing more will be decoded for it."""
+        return self.is_finished or self.is_cancelled or self.failure is not None
 
 
 def read_completion(

@@ -4,134 +4,116 @@ import collections
 import contextlib
 import dataclasses
 import itertools
-import statistics
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
-from speculative.decoding.rules import Rules
-from speculative.engine import shapes
-from speculative.engine.batch import Batch, Stats
+from speculative.engine import admission, recovery, shapes
+from speculative.engine.admission import Group, Roster
+from speculative.engine.batch import Batch, Control
 from speculative.engine.prefill import Prefiller
 from speculative.engine.request import Prompt, Request
+from speculative.engine.rows import Stats
 from speculative.engine.rules_builder import RulesBuilder
-from speculative.models.model import LoadedModel
+from speculative.engine.turns import Turns, alone_on_mesh
 from speculative.options import Options
-from speculative.policy.controller import Controller
-from speculative.policy.strategies import Workload
+from speculative.policy.policy import Policy
 
 # A call of the loop cannot be interrupted, and a call for each block would cost a tenth of the
 # speed. Where threads share a scheduler, a new request should not have to wait as long.
 _CALL_SECONDS, _SHARED_CALL_SECONDS = 0.8, 0.1
-_MAX_BATCHES = 4  # Batches that run in turn. Each holds its own caches.
-
-Control = Callable[[Options, Rules, Workload], Controller]
+_STREAMED_CALLS = 8  # A batch that runs a block at a time for a reader gets so many calls in a row.
 
 
-@dataclasses.dataclass(eq=False)
-class _Group:
-    """Requests whose settings let them share a compiled program. One batch runs at a time."""
+@dataclasses.dataclass
+class Models:
+    """The one owner of a generator's weights.
 
-    options: Options
-    company: object = None
-    requests: dict[Request, None] = dataclasses.field(default_factory=dict)  # All unfinished ones.
-    waiting: collections.deque[Request] = dataclasses.field(default_factory=collections.deque)
-    batch: Batch | None = None
-    peak: int = 0  # The longest queue so far, so that the last batch reuses the others' shape.
+    A `Policy` never changes its target or its drafters, and each request keeps the policy that it
+    began with. So to replace the weights, assign another policy here.
+    """
 
-    def takes(self, request: Request) -> bool:
-        own, other = self.options, request.options
-        is_alike = other is own or other.batch_settings == own.batch_settings
-        return request.company is self.company and is_alike
-
-    def remove(self, gone: set[Request]) -> None:
-        if self.batch:
-            for request in gone.difference(self.waiting):
-                self.batch.remove(request)
-        self.waiting = collections.deque(each for each in self.waiting if each not in gone)
-        self.requests = dict.fromkeys(each for each in self.requests if each not in gone)
+    policy: Policy
 
 
 class Scheduler:
     """Any thread may add and remove requests, and wait for them. `step` is for one at a time."""
 
     def __init__(
-        self,
-        target: LoadedModel,
-        control: Control,
-        rules_builder: RulesBuilder,
-        prefiller: Prefiller,
+        self, models: Models, control: Control, rules_builder: RulesBuilder, prefiller: Prefiller
     ) -> None:
         self.stats = Stats()
-        self._target, self._control, self._rules_builder = target, control, rules_builder
+        self._models = models
+        self._control = control
+        self._rules_builder = rules_builder
         self._prefiller = prefiller
-        self._groups: list[_Group] = []
-        # Only the thread that is stepping touches the groups. The others leave word here.
+        self._turns = Turns()
+        # Only the thread that has the turn changes these.
+        self._requests: dict[Request, None] = {}
+        self._callers: set[object] = set()
+        self._groups: list[Group] = []
+        self._batches: dict[Roster, Batch | None] = {}  # In the order of their next turns.
+        self._streamed_calls = 0
+        # The other threads leave word here.
         self._arrivals: collections.deque[Sequence[Request]] = collections.deque()
         self._departures: collections.deque[Request] = collections.deque()
-        self._ungrouped: collections.deque[Request] = collections.deque()
-        self._turns, self._waiters = threading.Condition(), 0
-        self._holder: object = None  # Of the turn.
-        self._delivered: Exception | None = None  # A failure that its requests have been given.
 
     @property
     def has_requests(self) -> bool:
-        return bool(self._groups or self._arrivals or self._ungrouped)
+        return bool(self._requests or self._arrivals)
 
     def add(self, prompt: Prompt, options: Options) -> Request:
-        """It joins a running batch if that suits it, and otherwise waits for the next."""
+        """All requests that are added this way count as one caller's."""
         self.submit([request := Request(prompt, options)])
         return request
 
     def submit(self, requests: Sequence[Request]) -> None:
+        policy = self._models.policy
+        for request in requests:
+            request.policy = request.policy or policy
         self._arrivals.append(requests)
 
     def remove(self, *requests: Request) -> None:
         """They keep their completions so far, and free their slots."""
-        self._departures.extend(request for request in requests if not request.is_finished)
-        with self.turn(unless=lambda: self._holder is not None or not self._departures) as is_mine:
+        for request in (request for request in requests if not request.is_over):
+            request.is_cancelled = True
+            self._departures.append(request)
+            self._turns.wake_waiters()
+        with self._turns.take(lambda: self._turns.is_taken or not self._departures) as is_mine:
             if is_mine:
-                self._update_groups()
+                with self._surviving_interruptions():
+                    self._update()
 
     def step(self, stream: bool = False) -> list[Request]:
         """Runs one batch for about a second, and gives the requests that finished.
 
         With `stream` it runs one block, and updates the completions of unfinished requests too.
-        Groups of requests that cannot share a batch take turns.
+        Batches take turns.
         """
-        self._update_groups()
-        if not self._groups:
-            return []
-        group = self._groups[0]
-        self._groups.insert(min(len(self._groups), _MAX_BATCHES), group)
-        del self._groups[0]
-        try:
-            return self._step_group(group, stream)
-        except Exception as failure:
-            for request in group.requests:
-                request.failure = failure
-            self._delivered = failure
-            self._groups = [other for other in self._groups if other is not group]
-            raise
-        except BaseException:  # One caller was interrupted. The others' requests start again.
-            unfinished = [request for request in group.requests if not request.is_finished]
-            for request in unfinished:
-                request.unfinished = request.options.samples
-            group.requests, group.waiting = dict.fromkeys(unfinished), collections.deque(unfinished)
-            group.batch = None
-            self._drop_finished()
-            raise
+        finished, failure = self._step(stream)
+        if failure is not None:
+            raise failure
+        return finished
 
     def wait(self, request: Request, is_enough: Callable[[], bool] = lambda: False) -> None:
-        """Until the request has finished, or `is_enough`. Waiting threads take turns to step."""
+        """Until the request is over, or `is_enough`. Waiting threads take turns to step."""
 
         def is_over() -> bool:
-            return request.is_finished or request.failure is not None or is_enough()
+            return request.is_over or is_enough()
+
+        def needs_helper() -> bool:
+            """A signal's handler raises in the main thread, so that decodes for no one else."""
+            return _is_main_thread() and self._has_other_callers(request.caller)
 
         while not is_over():
-            with self.turn(unless=is_over) as is_mine:
-                if is_mine:
-                    self._step_for_all()
-        if request.failure is not None and not request.is_finished:
+            if needs_helper():
+                helper = ThreadPoolExecutor(1)
+                stepped = helper.submit(self._step_in_turn, is_over)
+                helper.shutdown(wait=False)
+                stepped.result()
+            else:
+                self._step_in_turn(lambda: is_over() or needs_helper())
+        if request.failure is not None:
             raise request.failure
 
     def run(self, prompts: Sequence[Prompt], options: Options) -> Iterator[Request]:
@@ -144,6 +126,9 @@ class Scheduler:
         finished requests are still yielded.
         """
         pending, errors = collections.deque(requests), []
+        caller = object()
+        for request in requests:
+            request.caller = caller
         try:
             self.submit(requests)
             while pending:
@@ -162,115 +147,147 @@ class Scheduler:
 
     def batch_for(self, prompts: Sequence[Prompt], options: Options) -> Batch:
         """The batch that these prompts would start in, to compile or to profile. It is not run."""
-        waiting = collections.deque(_longest_first(Request(prompt, options) for prompt in prompts))
-        return self._next_batch(_Group(options, waiting=waiting, peak=len(prompts)))
+        groups: list[Group] = []
+        requests = (Request(prompt, options, policy=self._models.policy) for prompt in prompts)
+        for request in admission.longest_first(requests):
+            _join_group(groups, request)
+        return self._new_batch(admission.admit(groups)[0].rosters[0])
+
+    def _has_other_callers(self, caller: object) -> bool:
+        arriving = {requests[0].caller for requests in list(self._arrivals) if requests}
+        return bool((arriving | self._callers) - {caller})
+
+    def _step_in_turn(self, unless: Callable[[], bool]) -> None:
+        """A batch's failure is raised by the caller whose requests it ended, and by no other."""
+        with self._turns.take(unless) as is_mine:
+            if is_mine and _is_main_thread():
+                self.step()
+            elif is_mine:
+                self._step(stream=False)
+
+    def _step(self, stream: bool) -> tuple[list[Request], Exception | None]:
+        """The requests that finished, and any failure that has ended a caller's requests."""
+        finished, failure = [], None
+        with self._surviving_interruptions():
+            self._update()
+            self._shrink_paused_batches()
+            if roster := next((each for each in self._batches if not each.is_paused), None):
+                try:
+                    finished = self._step_batch(roster, stream)
+                except Exception as error:
+                    if _is_main_thread() and not recovery.lacks_memory(error):
+                        raise  # It may be a signal's, and so say nothing about the batch.
+                    failure = self._recover(roster, error)
+                self._update(finished)
+                self._shrink_paused_batches()
+        return finished, failure
+
+    def _step_batch(self, roster: Roster, stream: bool) -> list[Request]:
+        backend = roster.first.target.backend
+        if (batch := self._batches[roster]) is None:
+            batch = self._batches[roster] = self._new_batch(roster)
+            with alone_on_mesh(backend):
+                batch.compile_loop()
+                batch.start()
+            self._update()  # Requests may have come or gone during the prefill.
+            if not roster.requests:
+                return []
+        is_shared = self._turns.waiters or not _is_main_thread()
+        is_private = roster.first.batch_key is not None
+        seconds = _SHARED_CALL_SECONDS if is_shared and not is_private else _CALL_SECONDS
+        has_reader = any(each.is_streamed and not each.is_paused for each in roster.requests)
+        self._streamed_calls = (self._streamed_calls + 1) % _STREAMED_CALLS if has_reader else 0
+        if not self._streamed_calls:
+            self._batches[roster] = self._batches.pop(roster)
+        with alone_on_mesh(backend):
+            return batch.step(seconds, stream or has_reader)
+
+    def _shrink_paused_batches(self) -> None:
+        for roster, batch in list(self._batches.items()):
+            if batch and roster.is_paused and batch.is_oversized:
+                try:
+                    with alone_on_mesh(roster.first.target.backend):
+                        batch.shrink()
+                except (RuntimeError, MemoryError) as error:
+                    if not recovery.lacks_memory(error):
+                        raise
+                    roster.is_closed = True
+                    self._restart(list(roster.requests))
+
+    def _new_batch(self, roster: Roster) -> Batch:
+        rules = self._rules_builder.rules(roster.first.options)
+        return Batch(roster, rules, self._control, self._prefiller, self.stats)
+
+    def _recover(self, roster: Roster, error: Exception) -> Exception | None:
+        """Drops a batch that has failed. Its requests end, or start again in smaller batches."""
+        group = next(group for group in self._groups if roster in group.rosters)
+        running = [request for request in roster.requests if not request.is_finished]
+        waiting = [
+            request for caller in roster.callers for request in group.waiting.get(caller, ())
+        ]
+        roster.is_closed = True
+        affected = [*roster.requests, *waiting]
+        if recovery.lacks_memory(error):
+            self._prefiller.forget_all()
+        failure = recovery.revise(running, waiting, error) if running else None
+        self._restart(affected)
+        return failure
+
+    def _restart(self, requests: list[Request]) -> None:
+        """Takes them out of their batches. Those that are not over arrive again."""
+        for request in (request for request in requests if not request.is_over):
+            request.unfinished = request.options.samples
+            self._arrivals.append([request])
+        self._forget(set(requests))
+        self._groups = admission.admit(self._groups)
+        self._follow_groups()
 
     @contextlib.contextmanager
-    def turn(self, unless: Callable[[], bool] = lambda: False) -> Iterator[bool]:
-        """Waits until no other thread is stepping. Gives False if `unless` came true first."""
-        ticket = object()
+    def _surviving_interruptions(self) -> Iterator[None]:
+        """An interruption can leave anything half done, so all unfinished requests start again."""
         try:
-            with self._turns:
-                self._waiters += 1
-                try:
-                    self._turns.wait_for(lambda: self._holder is None or unless())
-                finally:
-                    self._waiters -= 1
-                if self._holder is None and not unless():
-                    self._holder = ticket
-            yield self._holder is ticket
-        finally:
-            with self._turns:
-                if self._holder is ticket:
-                    self._holder = None
-                    self._turns.notify_all()
+            yield
+        except BaseException:
+            self._groups = []
+            self._restart(list(self._requests))
+            raise
 
-    def _step_for_all(self) -> None:
-        """A batch's failure is raised by those who wait for its requests, and by no one else."""
-        try:
-            self.step()
-        except Exception as failure:
-            if failure is not self._delivered:
-                raise
-        finally:
-            self._delivered = None
-
-    def _step_group(self, group: _Group, stream: bool) -> list[Request]:
-        if group.batch is None:
-            group.batch = self._next_batch(group)
-            group.batch.admit(group.waiting)
-            group.batch.compile_loop()
-            group.batch.start()
-            self._update_groups()  # Requests may have come or gone during the prefill.
-            if group.batch is None:
-                return []
-        group.batch.admit(group.waiting)
-        is_shared = self._waiters or threading.current_thread() is not threading.main_thread()
-        seconds = _SHARED_CALL_SECONDS if is_shared and group.company is None else _CALL_SECONDS
-        finished = group.batch.step(seconds, stream)
-        for request in finished:
-            del group.requests[request]
-        group.batch.admit(group.waiting)
-        self._drop_finished()
-        return finished
-
-    def _update_groups(self) -> None:
-        """A request leaves a queue only once it is in the next, in case of an interruption."""
+    def _update(self, finished: Sequence[Request] = ()) -> None:
+        """A request leaves `_arrivals` only once it is in `_requests`, so that none is lost."""
         arrivals = list(self._arrivals)
-        self._ungrouped += _longest_first(itertools.chain(*arrivals))
+        for request in admission.longest_first(itertools.chain(*arrivals)):
+            if request not in self._requests and not request.is_over:
+                self._requests[request] = None
+                _join_group(self._groups, request)
         for _ in arrivals:
             self._arrivals.popleft()
-        while self._ungrouped:
-            self._join_group(self._ungrouped[0])
-            self._ungrouped.popleft()
+        departures = [self._departures.popleft() for _ in range(len(self._departures))]
+        self._forget({*finished, *departures})
+        self._groups = admission.admit(self._groups)
+        self._follow_groups()
 
-        if departures := list(self._departures):
-            for group in self._groups:
-                group.remove(group.requests.keys() & departures)
-        for _ in departures:
-            self._departures.popleft()
-        self._drop_finished()
+    def _forget(self, gone: set[Request]) -> None:
+        for group in self._groups if gone else ():
+            group.remove(gone)
+        for request in gone:
+            self._requests.pop(request, None)
 
-    def _join_group(self, request: Request) -> None:
-        """While groups wait for a place, the running ones take no more requests, and so end."""
-        open_groups = self._groups[_MAX_BATCHES:] or self._groups
-        group = next((group for group in open_groups if group.takes(request)), None)
-        if group is None:
-            self._groups.append(group := _Group(request.options, request.company))
-        group.waiting.append(request)
-        group.requests[request] = None
-        group.peak = max(group.peak, len(group.waiting))
-
-    def _drop_finished(self) -> None:
-        for group in self._groups:
-            if group.batch and group.batch.is_finished:
-                group.batch = None
-        self._groups = [group for group in self._groups if group.requests]
-
-    def _next_batch(self, group: _Group) -> Batch:
-        options, target, waiting = group.options, self._target, group.waiting
-        most = shapes.max_batch_size(waiting[0].prompt, options, target)
-        first = itertools.islice(waiting, most)
-        max_size = min(shapes.max_batch_size(request.prompt, options, target) for request in first)
-        size = shapes.padded_batch_size(min(max_size, group.peak), target, options.batch_size)
-        requests = [waiting.popleft() for _ in range(min(max_size, len(waiting)))]
-
-        prompts = [request.prompt for request in requests]
-        work = Workload(
-            size=size * options.samples,
-            rows=len(requests) * options.samples,
-            input_tokens=statistics.fmean(len(prompt.tokens) for prompt in prompts),
-            input_width=shapes.input_width(prompts, target),
-            limit=max(request.limit for request in requests),
-        )
-        controller = self._control(options, self._rules_builder.rules(options), work)
-        parts = self._prefiller, target, controller
-        return Batch(*parts, requests, size, max_size, self.stats)
+    def _follow_groups(self) -> None:
+        """Drops the batches that have no requests left, and gives new ones the last turns."""
+        rosters = dict.fromkeys(admission.rosters_of(self._groups))
+        kept = {roster: batch for roster, batch in self._batches.items() if roster in rosters}
+        self._batches = kept | {roster: None for roster in rosters if roster not in kept}
+        waiting = (group.waiting for group in self._groups)
+        self._callers = set().union(*waiting, *(roster.callers for roster in rosters))
 
 
-def _longest_first(requests: Iterable[Request]) -> list[Request]:
-    """Rows of like length end together, and a lack of memory shows at once.
+def _join_group(groups: list[Group], request: Request) -> None:
+    group = next((group for group in groups if group.takes(request)), None)
+    if group is None:
+        geometry = shapes.geometry_of(request.target)
+        groups.append(group := Group(request.options, request.batch_key, request.policy, geometry))
+    group.add(request)
 
-    Requests that run one at a time keep their order.
-    """
-    return sorted(requests, key=lambda r: -len(r.prompt.tokens) * (r.options.batch_size != 1))
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()

@@ -68,6 +68,11 @@ class Policy:
         self._has_said_plain = False
 
     @property
+    def target(self) -> Any:
+        """It cannot be replaced, since the drafters were built from it."""
+        return self._target
+
+    @property
     def drafter(self) -> Drafter | None:
         return self._drafters[self.drafts[0].name] if self.drafts else None
 

@@ -1,0 +1,124 @@
+"""How large a batch and its caches should be. These functions need no model.
+
+A row's caches have a slot for each token of the batch's widest input and longest output. Two
+rules bound the waste: a row is at most `ROW_RANGE` times what it would take alone, and a batch
+shrinks once it holds `MEMORY_FACTOR` times what its live rows would take alone.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from speculative.hardware.profiles import Profile
+
+ROW_RANGE = 4
+MEMORY_FACTOR = 16  # `ROW_RANGE`, times the largest step between a profile's batch sizes.
+BLOCKS_BEFORE_SHRINKING = 24  # The last rows may end first, which saves compiling a smaller loop.
+
+_STRAGGLER_RATIO = 8  # A batch also shrinks when only one row in so many is live.
+_CAPACITY_GROWTH = 4
+_FORCED_WIDTH = 16  # The narrowest padding of a start token with a forced output behind it.
+
+
+class Geometry(NamedTuple):
+    """All that sizing needs to know of a model and its device."""
+
+    profile: Profile
+    replicas: int
+    has_encoder: bool
+    max_positions: int
+
+
+class Footprint(NamedTuple):
+    """The room that a request takes in a batch, or that a batch has for each of its requests."""
+
+    source: int  # Tokens, with padding.
+    prefix: int
+    output: int  # The capacity that the output's buffers may grow to.
+    max_size: int  # How many such requests a batch may run at once.
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        return self.source, self.prefix
+
+    @property
+    def slots(self) -> int:
+        return self.source + self.prefix + self.output
+
+    def covering(self, other: "Footprint") -> "Footprint":
+        """The smallest that suits the requests of both."""
+        return Footprint(
+            source=max(self.source, other.source),
+            prefix=max(self.prefix, other.prefix),
+            output=max(self.output, other.output),
+            max_size=min(self.max_size, other.max_size),
+        )
+
+
+def bucket(needed: int, smallest: int = 1, growth: int = 2) -> int:
+    size = smallest
+    while size < needed:
+        size *= growth
+    return size
+
+
+def round_up(size: int, multiple: int) -> int:
+    return size + -size % multiple
+
+
+def padded_widths(geometry: Geometry, tokens: int, forced: int) -> tuple[int, int]:
+    """The widths of the source and the prefix, for an input and the forced start of its output."""
+    widths = geometry.profile.input_widths
+    if not geometry.has_encoder:
+        return 1, _first_enough(tokens + forced, widths)
+    return _first_enough(tokens, widths), bucket(1 + forced, _FORCED_WIDTH) if forced else 1
+
+
+def footprint(
+    geometry: Geometry, tokens: int, forced: int, limit: int, rows: int, batch_size: int | None
+) -> Footprint:
+    """`rows` counts the request's samples or beams.
+
+    Without a `batch_size`, a batch holds the profile's number of rows, and of input tokens.
+    """
+    profile = geometry.profile
+    source, prefix = padded_widths(geometry, tokens, forced)
+    output = max(profile.first_capacity, bucket(min(limit, geometry.max_positions)))
+    if not profile.skips_unused:
+        tokens = source if geometry.has_encoder else prefix
+    most = min(profile.batch_size // rows, profile.batch_tokens // max(1, tokens))
+    if not profile.skips_unused:  # Padding rows cost time, so the size is one that needs none.
+        most = max((size for size in profile.batch_sizes if size <= most), default=1)
+    return Footprint(source, prefix, output, batch_size or max(1, most) * geometry.replicas)
+
+
+def padded_size(geometry: Geometry, needed: int, most: int | None = None) -> int:
+    size = _first_enough(needed, geometry.profile.batch_sizes)
+    return round_up(min(size, most or size), geometry.replicas)
+
+
+def next_size(geometry: Geometry, size: int, live: int, wanted: int, may_shrink: bool) -> int:
+    """The rows of a batch that now has `size`, of which `live` are in use.
+
+    Queued requests would bring it to `wanted` rows, with padding.
+    """
+    return max(wanted, padded_size(geometry, live, most=size) if may_shrink else size)
+
+
+def stragglers(geometry: Geometry, size: int, row_slots: int, least_need: int) -> int:
+    """A batch of `size` rows is too large once only this many are live.
+
+    Each row has `row_slots`, and none would take fewer than `least_need` alone.
+    """
+    if size <= geometry.replicas:
+        return 0
+    return max(size // _STRAGGLER_RATIO, size * row_slots // (MEMORY_FACTOR * least_need))
+
+
+def grown_capacity(capacity: int, batch: Footprint) -> int:
+    """The next capacity of the output's buffers, when they are full."""
+    return min(capacity * _CAPACITY_GROWTH, batch.output)
+
+
+def _first_enough(needed: int, sizes: Sequence[int]) -> int:
+    """Past the last of a profile's sizes, they double."""
+    return next((size for size in sizes if size >= needed), bucket(needed, sizes[-1]))
