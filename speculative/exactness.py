@@ -1,22 +1,27 @@
 """`speculative.check_exactness`: does a drafter or a verifier keep the target's distribution?"""
 
+import collections
 import dataclasses
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax.errors import FlaxError
 from jax.scipy import stats
 
 from speculative.decoding.causal import CausalModel
 from speculative.decoding.processors import History
-from speculative.decoding.protocols import Drafter, Inputs, Model
+from speculative.decoding.protocols import Inputs, Model
 from speculative.decoding.sampling import Sampling
 from speculative.drafters.model import ModelDrafter
+from speculative.drafters.registry import Draft
 from speculative.engine.rules_builder import RulesBuilder
-from speculative.errors import Error
+from speculative.errors import Error, first_line
 from speculative.functional import decode
+from speculative.generator import Generator, Input
 from speculative.models.config import SpecialTokens
 from speculative.options import Options
 from speculative.validation import require, require_whole
@@ -26,11 +31,15 @@ _SOURCE = (0, 2, 3, 0, 2, 2, 1)  # Gives a copy drafter text to match.
 _SIGNIFICANCE = 1e-4  # An exact sampler fails once in 10,000 seeds.
 _RARE = 10  # Outputs that are expected less often than this are pooled.
 _MAX_OUTPUTS = 100_000
+_MAX_LOGITS = 2**28  # A gigabyte, for all of the toy's samples.
+_TOY_SAMPLES, _REAL_SAMPLES = 50_000, 2_000
+_SAMPLES_PER_INPUT = 100  # With fewer, an input's outputs would nearly all be pooled.
+_GIVE_TARGET = "give target=speculative.load(...) and inputs=[...]"
 
 
 class Exactness(NamedTuple):
     exact: bool
-    distance: float  # Total variation between the samples and the target's distribution.
+    distance: float  # Total variation between the samples and the target's distribution or samples.
     noise: float  # The distance that an exact sampler would show with as many samples.
     p_value: float  # Of Pearson's test; 0 if an impossible output appeared.
     tokens_per_call: float
@@ -82,37 +91,117 @@ def _look_up(table: jax.Array, tokens: jax.Array) -> jax.Array:
 
 
 def check_exactness(
-    drafter: Drafter | None = None,
+    drafter: Draft = None,
     verifier: str | Callable | None = "token",
     *,
+    target: Generator | None = None,
+    inputs: Sequence[Input] | None = None,
     vocab_size: int = 4,
     length: int = 5,
-    samples: int = 50_000,
+    samples: int | None = None,
     **keywords: Any,
 ) -> Exactness:
-    """Samples a toy target through the real loop, and compares that with every output's true
-    probability.
+    """Samples outputs of `length` tokens through the real loop, and tests their distribution.
 
-    Without a drafter, another toy model drafts. The keywords are `decode`'s, with a temperature of
-    1 and a γ of 3 unless they say otherwise.
+    With a `target` and its `inputs`, they are compared with plain decoding's samples. The drafter
+    is then anything that `load` takes, by default the target's own, and the keywords are
+    `generate`'s, with `vocab_size` as the default `top_k`. Otherwise the target is a toy of
+    `vocab_size` tokens, whose every output has a known probability. Another toy drafts by default,
+    and the keywords are `decode`'s.
+
+    The temperature is 1 and γ is 3, unless the keywords say otherwise.
     """
     require_whole("vocab_size", vocab_size, 2)
     require_whole("length", length, 2, 16)
+    if samples is None:
+        samples = _TOY_SAMPLES if target is None else _REAL_SAMPLES
     require_whole("samples", samples, 1000)
-    if vocab_size**length > _MAX_OUTPUTS or vocab_size**3 > _MAX_OUTPUTS:
-        raise Error(f"There are over {_MAX_OUTPUTS} outputs to list; lower vocab_size or length.")
     if keywords.get("draft_nodes") and verifier == "token":
         verifier = "coupled"
     keywords = {"temperature": 1.0, "gamma": 3, "verifier": verifier} | keywords
-    options = Options.from_keywords(keywords | {"max_new_tokens": length})
-    require("temperature", options.temperature, options.temperature > 0, "above 0, to sample")
+    keywords["max_new_tokens"] = length
+    temperature = Options.from_keywords(keywords).temperature
+    require("temperature", temperature, temperature > 0, "above 0, to sample")
+    if target is None and inputs is None:
+        return _on_toy(drafter, vocab_size, samples, keywords)
+    if not isinstance(target, Generator) or not isinstance(inputs, list | tuple) or not inputs:
+        raise Error(f"A real target needs a generator and a list of inputs; {_GIVE_TARGET}.")
+    generator = target if drafter is None else target.with_draft(drafter)
+    # Few choices at each step make outputs repeat, which gives the test its power.
+    narrowed = {"top_k": vocab_size, "num_beams": 1} | keywords
+    return _on_real_target(generator, inputs, samples, narrowed)
+
+
+def _on_real_target(
+    generator: Generator, inputs: Sequence[Input], samples: int, keywords: dict[str, Any]
+) -> Exactness:
+    """Its outputs are too many to list, so this is a test of two samples."""
+    if generator.drafter is None or keywords["gamma"] == 0:
+        raise Error("Nothing would draft, so there is nothing to test; give a drafter and a γ.")
+    if samples < _SAMPLES_PER_INPUT * len(inputs):
+        raise Error(f"Each input needs {_SAMPLES_PER_INPUT} samples; give fewer, or raise samples.")
+    numbers = [number % len(inputs) for number in range(samples)]
+    repeated, seed = [inputs[number] for number in numbers], keywords.get("seed") or 0
+    drafted = generator.generate(repeated, **keywords | {"seed": seed})
+    unaided = {"gamma": 0, "verifier": None, "lenience": 1.0, "draft_nodes": None}
+    plain = generator.generate(repeated, **keywords | unaided | {"seed": (seed + 1) % 2**32})
+
+    copies = len(drafted) // samples
+    outputs = [
+        (numbers[place // copies], *result.tokens)
+        for results in (drafted, plain)
+        for place, result in enumerate(results)
+    ]
+    cells = _cells(outputs)
+    totals, observed = (
+        np.bincount(cells),
+        np.bincount(cells[: len(drafted)], minlength=cells.max() + 1),
+    )
+    by_chance = np.random.default_rng(0).multivariate_hypergeometric(totals, len(drafted))
+    distance, noise = (abs(2 * n - totals).sum() / len(outputs) for n in (observed, by_chance))
+    statistic = ((2 * observed - totals) ** 2 / totals).sum()
+    # Both samples have each input equally often, which takes a degree of freedom for each.
+    freedom = len(totals) - len(inputs)
+    if not freedom:
+        raise Error("The outputs are all alike or all different; set another temperature or top_k.")
+    p_value = float(stats.chi2.sf(statistic, freedom))
+    per_call = sum(len(r.tokens) for r in drafted) / sum(r.target_calls for r in drafted)
+    return Exactness(p_value > _SIGNIFICANCE, float(distance), float(noise), p_value, per_call)
+
+
+def _cells(outputs: Sequence[tuple[int, ...]]) -> np.ndarray:
+    """Numbers each output by the longest start that it shares with enough unnumbered ones."""
+    cells, count = np.full(len(outputs), -1), 0
+    for length in range(max(map(len, outputs)), 0, -1):
+        places = collections.defaultdict(list)
+        for place in np.flatnonzero(cells < 0).tolist():
+            places[outputs[place][:length]].append(place)
+        for alike in places.values():
+            if len(alike) >= 2 * _RARE or length == 1:
+                cells[alike] = count
+                count += 1
+    return cells
+
+
+def _on_toy(drafter: Any, vocab_size: int, samples: int, keywords: dict[str, Any]) -> Exactness:
+    length, options = keywords["max_new_tokens"], Options.from_keywords(keywords)
+    if vocab_size**length > _MAX_OUTPUTS or vocab_size**3 > _MAX_OUTPUTS:
+        raise Error(f"There are over {_MAX_OUTPUTS} outputs to list; lower vocab_size or length.")
     target = toy_model(0, vocab_size, length)
     drafter = ModelDrafter(toy_model(1, vocab_size, length)) if drafter is None else drafter
 
     source, ones = np.array([_SOURCE] * samples) % vocab_size, np.ones(samples, np.int32)
     inputs = Inputs(source, ones * len(_SOURCE), np.zeros((samples, 1), np.int32), ones)  # type: ignore[arg-type]
-    settings = keywords | {"max_new_tokens": length, "eos": _EOS}
-    found = jax.jit(lambda inputs: decode(target, drafter, inputs, **settings))(inputs)
+    _require_toy_sized(drafter, inputs, length)
+    run = jax.jit(lambda inputs: decode(target, drafter, inputs, **keywords | {"eos": _EOS}))
+    try:
+        traced = run.trace(inputs)
+    except (TypeError, ValueError, FlaxError) as error:
+        raise Error(
+            f"Decoding a toy target of width {vocab_size} failed ({first_line(error)}); for a "
+            f"drafter of a real model's width, {_GIVE_TARGET}."
+        ) from error
+    found = traced.lower().compile()(inputs)
 
     truth = _probabilities(
         target, length, dataclasses.replace(options, verifier=None, lenience=1.0)
@@ -126,6 +215,19 @@ def check_exactness(
     p_value = _pearson(observed, truth * len(codes))
     per_call = float(found.length.sum() / found.target_calls.sum())
     return Exactness(p_value > _SIGNIFICANCE, float(distance), float(noise), p_value, per_call)
+
+
+def _require_toy_sized(drafter: Any, inputs: Inputs, length: int) -> None:
+    """All samples are one batch, so a real model would take many gigabytes."""
+    if isinstance(drafter, str | os.PathLike):
+        raise Error(f"A draft's name means nothing for a toy target; {_GIVE_TARGET}.")
+    parts = jax.tree.leaves(drafter, is_leaf=lambda node: isinstance(node, ModelDrafter))
+    models = [part.model for part in parts if isinstance(part, ModelDrafter)]
+    vocab_size = max((getattr(model, "vocab_size", 0) for model in models), default=0)
+    if len(inputs.prefix) * length * vocab_size > _MAX_LOGITS:
+        raise Error(
+            f"A draft model of {vocab_size} tokens is too large for the toy; {_GIVE_TARGET}."
+        )
 
 
 def _probabilities(target: Any, length: int, options: Options) -> np.ndarray:

@@ -1,5 +1,6 @@
 """`speculative.decode`: the loop as a pure function, for a user's own `jax.jit` and mesh."""
 
+import os
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +14,8 @@ from speculative.decoding.state import BatchInputs
 from speculative.drafters.external import ExternalDraftConfig
 from speculative.engine.embedded import run_to_the_end
 from speculative.engine.rules_builder import RulesBuilder
-from speculative.errors import Error
+from speculative.errors import Error, excerpt
+from speculative.generator import Generator
 from speculative.models.config import SpecialTokens
 from speculative.models.model import LoadedModel
 from speculative.options import DECLARATIONS, Options
@@ -48,6 +50,8 @@ def decode(
     """
     for name in (k for k, option in DECLARATIONS.items() if option.needs_text and k in keywords):
         raise Error(f"decode works on one batch of token ids, and takes no {name}; leave it out.")
+    _require_loaded("target", target)
+    _require_loaded("drafter", drafter)
     require_whole("max_new_tokens", max_new_tokens, 1)
     seed = 0 if seed is None else seed
     known_seed = {} if isinstance(seed, jax.Array) else {"seed": seed}
@@ -77,6 +81,17 @@ def decode(
     if options.logprobs:
         logprobs = output(final.token_stats)
     return Decoded(output(tokens), length, calls, logprobs)
+
+
+def _require_loaded(role: str, given: object) -> None:
+    """`role` is "target" or "drafter", and so also names a generator's attribute."""
+    if isinstance(given, str | os.PathLike):
+        raise Error(
+            f"The {role} is the name {excerpt(os.fspath(given))}, and decode loads nothing; give "
+            f"speculative.load(target, draft).{role}."
+        )
+    if isinstance(given, Generator):
+        raise Error(f"The {role} is a Generator; give its .{role}.")
 
 
 def _decoder(

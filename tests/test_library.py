@@ -141,6 +141,72 @@ def test_a_drafter_that_reads_the_target_s_states_is_exact_alone_and_in_a_cascad
         assert found.exact and found.tokens_per_call > 1
 
 
+class Reciter:
+    """Proposes the script's next tokens, so many at a time whatever γ is."""
+
+    def __init__(self, width):
+        self.width = width
+
+    def init(self, inputs, capacity):
+        return None
+
+    def propose(self, state, context):
+        places = context.length[:, None] - 1 + jnp.arange(self.width)
+        tokens = jnp.array(SCRIPT + [0] * self.width)[places]
+        q = jax.nn.one_hot(tokens, context.vocab_size)
+        return Proposal(tokens, 99 * ONE, q, jnp.ones(tokens.shape)), state
+
+
+@pytest.mark.parametrize(("width", "gamma", "calls"), [(1, 3, 4), (6, 2, 3)])
+def test_a_proposal_may_have_any_width(width, gamma, calls):
+    options = {"max_new_tokens": 12, "eos": 1, "gamma": gamma}
+    found = speculative.decode(toy.scripted(SCRIPT), Reciter(width), START, **options)
+    assert (found.tokens[0, :8].tolist(), found.target_calls[0]) == (SCRIPT, calls)
+
+
+def test_decode_says_what_to_give_in_place_of_a_name_or_a_generator(folders, load):
+    generator, settings = load(folders.t5, "none"), {"max_new_tokens": 4, "eos": 1}
+    with pytest.raises(Error, match=r"the name 'copy'.*load\(target, draft\).drafter"):
+        speculative.decode(generator.target, "copy", START, **settings)
+    with pytest.raises(Error, match="target is a Generator; give its .target"):
+        speculative.decode(generator, None, START, **settings)
+
+
+class Head:
+    """Reads states of the tiny T5's width. If dishonest, it passes its argmax off as a draw."""
+
+    needs_states = True
+
+    def __init__(self, is_honest):
+        self.is_honest = is_honest
+
+    def init(self, inputs, capacity):
+        return None
+
+    def propose(self, state, context):
+        hidden = context.hidden_states[jnp.arange(len(context.length)), context.length - 2]
+        token, q, _ = context.draw(context.logits(hidden @ jnp.eye(40)), 0)
+        token = token if self.is_honest else q.argmax(-1)
+        return Proposal(token[:, None], context.limit, q[:, None]), state
+
+
+def test_a_drafter_of_real_width_gets_a_verdict_on_a_real_target(folders, load):
+    real = {"target": load(folders.t5, "none"), "inputs": ["a fox", "the dog"], "samples": 1000}
+    right, wrong = (
+        speculative.check_exactness(Head(is_honest), temperature=4.0, length=3, **real)
+        for is_honest in (True, False)
+    )
+    assert right.exact and right.distance < 2 * right.noise and right.tokens_per_call > 1
+    assert not wrong.exact and wrong.distance > 2 * wrong.noise
+
+
+def test_what_does_not_suit_the_toy_is_refused_with_the_remedy():
+    large = speculative.ModelDrafter(speculative.CausalModel(None, None, vocab_size=32_128))
+    for drafter in (Head(True), large, "self"):
+        with pytest.raises(Error, match="give target=speculative.load"):
+            speculative.check_exactness(drafter)
+
+
 def test_a_model_in_place_of_a_drafter_gets_a_short_message(folders, load):
     generator = load(folders.t5, "none")
     with pytest.raises(speculative.Error, match="^draft is a LoadedModel; .{,200}$"):

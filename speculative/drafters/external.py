@@ -2,8 +2,10 @@
 
 from typing import Self
 
+import jax
+import jax.numpy as jnp
 from flax import struct
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
 from speculative.decoding import checks
 from speculative.decoding.protocols import (
@@ -60,16 +62,30 @@ class CheckedDrafter(struct.PyTreeNode):
         answer, who = self.drafter.propose(state, context), "The drafter's propose"
         if not (isinstance(answer, tuple) and len(answer) == 2 and isinstance(answer[0], Proposal)):
             raise Error(f"{who} must return (speculative.Proposal(...), state).")
-        draft, batch, width = answer[0], len(context.length), context.gamma
-        if draft.parents is not None:  # A tree may have any number of nodes.
-            width = checks.shape_of(draft.parents)[-1]
+        draft, batch = answer[0], len(context.length)
+        given = checks.shape_of(draft.tokens)
+        width = given[1] if len(given) == 2 else context.gamma
         shapes = {"count": (batch,), "q": (batch, width, context.vocab_size)}
         shapes |= dict.fromkeys(("tokens", "confidence", "parents"), (batch, width))
         for name, shape in shapes.items():
             if (array := getattr(draft, name)) is not None:
                 checks.require_shape(who, f"Proposal.{name}", array, shape)
         checks.require_alike(who, "state", answer[1], state)
+        if draft.parents is None and width != context.gamma:
+            return _with_width(draft, context.gamma), answer[1]
         return answer
+
+
+def _with_width(chain: Proposal, width: int) -> Proposal:
+    """Cuts or pads a chain. The cut does not depend on its tokens, so sampling stays exact."""
+    kept = min(width, chain.tokens.shape[1])
+
+    def fit(array: Array) -> Array:
+        return jnp.pad(array[:, :kept], [(0, 0), (0, width - kept), *[(0, 0)] * (array.ndim - 2)])
+
+    tokens, q, confidence = jax.tree.map(fit, (chain.tokens, chain.q, chain.confidence))
+    count = jnp.minimum(chain.count, kept)
+    return chain.replace(tokens=tokens, count=count, q=q, confidence=confidence)
 
 
 def adopt(drafter: Drafter) -> Drafter:
