@@ -49,11 +49,11 @@ class Stream(Iterator[str]):
             self._is_submitted = True
             self._scheduler.submit([request])
         self._scheduler.wait(request, self._has_news)
+        is_finished = request.is_finished  # Read first, since another thread may be decoding.
         if request.is_cancelled:
             return ""
         if request.error:
             raise request.error
-        is_finished = request.is_finished
         self._seen = request.completions[0]
         self._follow(self._seen.tokens)
         if is_finished:

@@ -62,6 +62,10 @@ def test_the_service_streams_each_client_its_own_answer(folders, load):
         (alone,) = generator.generate(["a fox"], **own)
         assert status == 200 and last["result"]["tokens"] == alone.tokens
         assert "".join(line["piece"] for line in pieces) == alone.text
+    with ThreadPoolExecutor(64) as pool:
+        crowd = list(pool.map(ask, [{"text": "a fox"} | settings[0]] * 64))
+    expected = answers[0][1][-1]["result"]["tokens"]
+    assert [lines[-1]["result"]["tokens"] for _, lines in crowd] == [expected] * 64
     for wrong in ([], {"text": "a", "top_p": 7}, {"text": "a", "generation_config": "a.json"}):
         status, (answer,) = ask(wrong)
         assert status == 400 and answer["error"]

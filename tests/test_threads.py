@@ -1,13 +1,21 @@
 """Settings for each input, and threads that share one generator."""
 
 import gc
+import random
+import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
+import jax
 import pytest
 
 from speculative import Error
+from speculative.engine import programs, sizing, turns
 from speculative.engine.batch import Batch
+from speculative.engine.prefill import Prefiller
+from speculative.engine.rows import Stats, Stopwatch
+from tests import processes
 
 USUAL = {"max_new_tokens": 40, "min_new_tokens": 4, "gamma": 2}
 OWN = [
@@ -146,3 +154,229 @@ def test_an_interruption_while_requests_are_sorted_loses_none(generator, monkeyp
     assert scheduler.has_requests
     scheduler.wait(request)
     assert request.completions[0].tokens == generator.generate(["a"], **USUAL)[0].tokens
+
+
+ENDLESS = {"max_new_tokens": 200, "min_new_tokens": 200, "gamma": 0}
+
+
+@pytest.fixture
+def plain(folders, load):
+    return load(folders.llama, "none").with_draft(None)
+
+
+def batches(generator):
+    return [batch for batch in generator.shared_scheduler._batches.values() if batch]
+
+
+def test_a_stream_that_nobody_reads_is_not_decoded_and_delays_no_call(plain):
+    unread = [plain.stream("a", **ENDLESS | {"min_new_tokens": 200 - n}) for n in range(5)]
+    for stream in unread:
+        next(stream)
+    stats = plain.shared_scheduler.stats
+    before = stats.live_slots
+    (result,) = plain.generate([[5] * 700], **ENDLESS | {"max_new_tokens": 3, "min_new_tokens": 3})
+    assert stats.live_slots - before == len(result.tokens) == 3
+
+
+def test_a_short_call_does_not_wait_for_a_long_one_that_fills_the_batch(plain):
+    scheduler, options = plain.shared_scheduler, plain.source.options(ENDLESS | {"batch_size": 1})
+    long = scheduler.add(*plain.prompts(["a"], options), options)
+    scheduler.step(stream=True)
+    stream = plain.stream("b", **ENDLESS | {"batch_size": 1})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Batch, "_blocks_in", lambda *_: 1)
+        next(stream)
+    assert not long.is_finished
+
+
+@pytest.fixture
+def memory(monkeypatch):
+    """Makes a prefill fail as XLA does, if its caches have more than so many slots."""
+    prefill = Prefiller.prefill
+
+    def limit(slots):
+        def limited(self, model, prompts, inputs, capacity, *rest):
+            if len(inputs.prefix) * capacity > slots:
+                raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory.")
+            return prefill(self, model, prompts, inputs, capacity, *rest)
+
+        monkeypatch.setattr(Prefiller, "prefill", limited)
+
+    return limit
+
+
+def test_a_request_that_cannot_fit_fails_alone(plain, memory):
+    (expected,), stream = plain.generate(["a"], **ENDLESS), plain.stream("a", **ENDLESS)
+    first = next(stream)
+    memory(500)
+    with pytest.raises(Error, match="Out of memory for an input of 300 tokens"):
+        next(plain.stream([5] * 300, **ENDLESS))  # It joins the other's batch.
+    assert first + "".join(stream) == expected.text
+    with pytest.raises(Error, match="Out of memory while scoring"):
+        plain.score([[5] * 700], ["a"])
+
+
+def test_a_call_that_is_too_large_for_one_batch_goes_on_in_smaller_ones(plain, memory, caplog):
+    expected = tokens(plain.generate(["a", "b", "c"], **ENDLESS))
+    memory(500)
+    assert tokens(plain.generate(["a", "b", "c"], **ENDLESS)) == expected
+    assert "goes on in batches of 1" in caplog.text
+    with pytest.raises(Error, match="Out of memory with batch_size 4"):
+        plain.generate(["a", "b", "c"], batch_size=4, **ENDLESS)
+
+
+def test_a_signal_s_exception_stays_in_the_main_thread(plain, monkeypatch):
+    def time_out(*_):
+        raise TimeoutError
+
+    step, main, sent = Batch.step, threading.get_ident(), threading.Event()
+
+    def signalled(batch, *arguments):
+        if not sent.is_set():
+            sent.set()
+            signal.pthread_kill(main, signal.SIGUSR1)
+        return step(batch, *arguments)
+
+    (expected,), other = plain.generate(["a"], **ENDLESS), plain.stream("a", **ENDLESS)
+    first, before = next(other), signal.signal(signal.SIGUSR1, time_out)
+    (batch,) = batches(plain)
+    monkeypatch.setattr(Batch, "step", signalled)
+    with pytest.raises(TimeoutError):
+        list(plain.stream("b", **ENDLESS))
+    signal.signal(signal.SIGUSR1, before)
+    assert batches(plain) == [batch]  # The other's work was not lost.
+    with ThreadPoolExecutor(1) as pool:
+        assert first + pool.submit("".join, other).result() == expected.text
+
+
+def test_another_thread_may_close_a_stream_that_is_being_read(plain, monkeypatch):
+    stream, step = plain.stream("a", **ENDLESS), Batch.step
+
+    def closed_meanwhile(batch, *arguments):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(stream.close).result()
+        return step(batch, *arguments)
+
+    monkeypatch.setattr(Batch, "step", closed_meanwhile)
+    assert list(stream) == [] and stream.result is None
+    assert plain.shared_scheduler.stats.live_slots == 1 and not plain.shared_scheduler.has_requests
+
+
+@pytest.mark.slow
+def test_a_stream_that_is_left_open_ends_quietly_at_the_exit(folders):
+    code = f"""
+import speculative
+stream = speculative.load({folders.llama!r}, None).stream("a", min_new_tokens=40)
+for piece in stream:
+    break
+"""
+    assert processes.run("-c", code) == ("", "")
+
+
+def test_another_thread_s_compiling_is_neither_left_out_of_a_timing_nor_waited_for(plain):
+    watch = Stopwatch(plain.programs, Stats())
+    with watch.timing() as elapsed, ThreadPoolExecutor(1) as pool:
+        pool.submit(plain.programs.run, lambda x: x + 1, 1).result()
+    assert elapsed() >= plain.programs.seconds > 0 == plain.programs.thread_seconds
+
+    plain.programs.run(abs, -1)
+    with ThreadPoolExecutor(1) as pool, programs._compiling:
+        assert pool.submit(plain.programs.run, abs, -1).result(timeout=60) == 1
+
+
+@pytest.mark.parametrize("name", ["target", "tokenizer", "drafter"])
+def test_a_generator_s_parts_cannot_be_assigned(generator, name):
+    with pytest.raises(Error, match=f"{name} cannot be assigned"):
+        setattr(generator, name, None)
+
+
+def test_calls_under_way_end_on_the_weights_that_they_began_with(plain, folders, load):
+    other = load(folders.llama_draft, "none")
+    old, new = (each.generate(["a"], **ENDLESS)[0] for each in (plain, other))
+    before = plain.stream("a", **ENDLESS)
+    first = next(before)
+    plain._models.policy = other.policy
+    assert "".join(plain.stream("a", **ENDLESS)) == new.text != old.text
+    assert first + "".join(before) == old.text
+    assert plain.score(["a"], ["b"]) == other.score(["a"], ["b"])
+
+
+def test_with_draft_carries_the_seeds_and_the_prefix_cache_s_size_over(plain):
+    plain.prefix_cache_bytes = 0
+    other, sampled = plain.with_draft(None), {"temperature": 1.0, "max_new_tokens": 2}
+    seeds = [each.generate(["a"], **sampled)[0].seed for each in (plain, other, plain)]
+    assert len(set(seeds)) == 3 and other.prefix_cache_bytes == 0
+
+
+def test_generators_on_a_mesh_run_one_at_a_time():
+    class OnMesh:
+        partitioner = object()
+
+    inside, most = [], []
+
+    def run(_):
+        with turns.alone_on_mesh(OnMesh()):
+            inside.append(None)
+            time.sleep(0.001)
+            most.append(len(inside))
+            inside.pop()
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(run, range(20)))
+    assert max(most) == 1
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow_after_first
+def test_random_traffic_keeps_memory_bounded_and_callers_apart(plain, monkeypatch, seed):
+    """Streams arrive, are read, left unread or closed, among calls of which some cannot fit."""
+    rng, streams, step = random.Random(seed), {}, Batch.step
+    prompts = [[5, 9], [7] * 30, [9, 4] * 100]
+    settings = ENDLESS | {"max_new_tokens": 60, "min_new_tokens": 3, "bad_words": [[256]]}
+    alone = [plain.generate([prompt], **settings)[0] for prompt in prompts]
+    plain.prefix_cache_bytes = 0
+
+    def is_bounded(batch):
+        roster = batch._roster
+        need = sum(own.slots for own in roster.requests.values())
+        return batch._rows.state.tokens.size <= sizing.MEMORY_FACTOR * need
+
+    def checked(batch, *arguments):
+        assert not batch._roster.is_paused
+        assert all(is_bounded(other) for other in batches(plain) if other is not batch)
+        finished = step(batch, *arguments)
+        assert is_bounded(batch) or batch._straggling_blocks  # It is about to shrink.
+        assert batch._straggling_blocks <= sizing.BLOCKS_BEFORE_SHRINKING
+        return finished
+
+    monkeypatch.setattr(Batch, "step", checked)
+    prefill = Prefiller.prefill
+
+    def no_room_for_the_longest(self, model, given, *rest):
+        if any(len(prompt.tokens) == 201 for prompt in given):
+            raise MemoryError
+        return prefill(self, model, given, *rest)
+
+    monkeypatch.setattr(Prefiller, "prefill", no_room_for_the_longest)
+    for _ in range(60):
+        action, number = rng.choice("sssrrcgx"), rng.randrange(len(prompts))
+        if action == "s":
+            stream = plain.stream(prompts[number], **settings)
+            streams[stream] = number, next(stream, "")
+        elif action == "g":
+            limit, count = rng.choice([3, 60]), rng.choice([1, 3, 12])
+            found = plain.generate(
+                [prompts[number]] * count, **settings | {"max_new_tokens": limit}
+            )
+            assert tokens(found) == [alone[number].tokens[:limit]] * count
+        elif action == "x":
+            with pytest.raises(Error, match="Out of memory for an input of 201"):
+                next(plain.stream([3] * 201, **settings))
+        elif streams:
+            number, first = streams.pop(stream := rng.choice([*streams]))
+            if action == "r":
+                assert first + "".join(stream) == alone[number].text
+            stream.close()
+    for stream, (number, first) in streams.items():
+        assert first + "".join(stream) == alone[number].text
+    assert not plain.shared_scheduler.has_requests
