@@ -10,8 +10,10 @@ from speculative.validation import require, suggestion
 if TYPE_CHECKING:
     import jax
 
-_FRACTION, _DEFAULT_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION", "0.75"
-MORE_MEMORY = f"give JAX more of the card with {_FRACTION}=0.95"
+# JAX reads either name, and refuses both together.
+_FRACTION, _OLD_FRACTION = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
+_DEFAULT_FRACTION = "0.75"
+MORE_MEMORY = f"give JAX more of the card with {_FRACTION}=0.95 and no {_OLD_FRACTION}"
 
 
 class Multiprocessor(NamedTuple):
@@ -34,8 +36,11 @@ class Card(NamedTuple):
     @property
     def memory(self) -> int:
         """The bytes that JAX may use."""
-        fraction = os.environ.get(_FRACTION) or _DEFAULT_FRACTION
-        require(_FRACTION, fraction, bool(re.fullmatch(r"0?\.\d+|1\.?0*", fraction)), "0 to 1")
+        if os.environ.get(_FRACTION) and os.environ.get(_OLD_FRACTION):
+            raise Error(f"JAX refuses {_FRACTION} beside {_OLD_FRACTION}; unset the second.")
+        name = _OLD_FRACTION if os.environ.get(_OLD_FRACTION) else _FRACTION
+        fraction = os.environ.get(name) or _DEFAULT_FRACTION
+        require(name, fraction, bool(re.fullmatch(r"0?\.\d+|1\.?0*", fraction)), "0 to 1")
         return int(float(fraction) * (self.memory_gib << 30))
 
     @property

@@ -101,23 +101,31 @@ def test_plan_counts_launches_and_waits(target, gpu, dtype):
 def test_plan_names_the_remedies_for_a_card_that_is_too_small():
     flags = "--target=flan_t5_xxl", "--draft=none", "--gpu=l4"
     out, err = processes.run("-m", "speculative", "plan", *flags, status=1)
-    assert "too small" in out and "int8" in err and "XLA_PYTHON_CLIENT_MEM_FRACTION" in err
+    assert "too small" in out and "int8" in err and "XLA_CLIENT_MEM_FRACTION=" in err
 
 
 def test_an_unknown_card_is_refused(cli):
     assert "did you mean h100" in cli("plan", "--target=t5_small", "--gpu=h1000").err
 
 
-def test_a_card_s_memory_follows_jax_s_fraction(monkeypatch):
-    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", ".5")
+@pytest.mark.parametrize("name", ["XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"])
+def test_a_card_s_memory_follows_jax_s_fraction(monkeypatch, name):
+    monkeypatch.setenv(name, ".5")
     assert gpus.find("l4").memory == 11 << 30
-    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "90%")
-    with pytest.raises(Error, match="MEM_FRACTION is '90%'"):
+    monkeypatch.setenv(name, "90%")
+    with pytest.raises(Error, match=f"{name} is '90%'"):
+        _ = gpus.find("l4").memory
+
+
+def test_both_names_of_the_fraction_are_refused_together_as_by_jax(monkeypatch):
+    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", ".5")
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", ".5")
+    with pytest.raises(Error, match="unset the second"):
         _ = gpus.find("l4").memory
 
 
 def test_a_model_that_does_not_fit_names_jax_s_memory_fraction(monkeypatch):
     monkeypatch.setattr(XlaBackend, "device", types.SimpleNamespace(platform="gpu"))
     devices, backend = placement.Devices([], 12e9), XlaBackend(dtype="bfloat16")
-    with pytest.raises(Error, match="XLA_PYTHON_CLIENT_MEM_FRACTION"):
+    with pytest.raises(Error, match="XLA_CLIENT_MEM_FRACTION=0.95"):
         placement.require_room(open_checkpoint("flan_t5_xxl"), [], backend, devices)
