@@ -9,7 +9,7 @@ from typing import Any, Literal, NoReturn
 from speculative.errors import Error, excerpt, logger
 
 MARIAN = "MarianTokenizer"
-_CODE = re.compile(r"[a-z]{2,3}_[A-Z]\w+")  # NLLB's eng_Latn, and mBART's en_XX.
+_CODE = re.compile(r"[a-z]{2,3}[_-][A-Z]\w+")  # Such as eng_Latn, en_XX and pt-BR.
 _FAMILIAR = ("en", "de", "fr", "es", "spa", "zh")  # Such codes come first in a message.
 _SHOWN = 6
 
@@ -23,13 +23,15 @@ class Languages:
     # The target's code is the output's first token, the decoder's start, or the input's first.
     target_place: Literal["output", "start", "input"] = "output"
     saved_source: str | None = None  # The code that the tokenizer was saved with.
+    # Other tokens that a fine-tune added. One may be a code or a word, so it stays in the text.
+    added: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
     def id_of(self, option: str, code: str) -> int:
         if not self.ids or (option == "source_lang" and self.source_index is None):
             raise Error(f"{option} is set, and the target's tokenizer takes none; leave it out.")
-        if code not in self.ids:
+        if code not in self.ids and code not in self.added:
             self._refuse(f"The target has no {option} {excerpt(code)}", option, near=code[:2])
-        return self.ids[code]
+        return self.ids[code] if code in self.ids else self.added[code]
 
     def mark(self, tokens: list[int], source: str | None, target: str | None) -> list[int]:
         """An input's ids, as the tokenizer gives them, with the codes that belong among them."""
@@ -44,7 +46,7 @@ class Languages:
         return tokens
 
     def is_code(self, token: int | None) -> bool:
-        return token in self.ids.values()
+        return token in self.ids.values() or token in self.added.values()
 
     def refuse_without(self, option: str) -> NoReturn:
         self._refuse(f"The target has many languages, and text needs a {option}", option)
@@ -60,9 +62,7 @@ class Languages:
         starts = [near.lower(), *_FAMILIAR] if near else _FAMILIAR
         likely = [code for start in starts for code in self.ids if code.startswith(start)]
         shown = ", ".join(list(dict.fromkeys([*likely, *self.ids]))[:_SHOWN])
-        raise Error(
-            f"{fault}; set --{option} to one of its {len(self.ids)} codes, such as {shown}."
-        )
+        raise Error(f"{fault}; set {option} to one of its {len(self.ids)} codes, such as {shown}.")
 
 
 def languages_of(auto: Any) -> Languages:
@@ -71,11 +71,16 @@ def languages_of(auto: Any) -> Languages:
     if kind == MARIAN:
         ids = {piece[2:-2]: auto.encoder[piece] for piece in auto.supported_language_codes}
         return Languages(ids, target_place="input") if len(ids) > 1 else Languages()
-    if kind == "M2M100Tokenizer":
-        return Languages(auto.lang_code_to_id, 0, saved_source=saved)
-    if kind not in ("NllbTokenizer", "MBartTokenizer", "MBart50Tokenizer"):
+    if kind not in ("M2M100Tokenizer", "NllbTokenizer", "MBartTokenizer", "MBart50Tokenizer"):
         return Languages()
-    added = auto.get_added_vocab().items()  # A fine-tune may have added languages.
-    ids = {code: token for code, token in added if _CODE.fullmatch(code)}
+    # A fine-tune may have added languages, under any names.
+    with_a_role = {*auto.special_tokens_map.values()}  # Such as the EOS and the mask.
+    ids, added = {}, {}
+    for token, each in auto.added_tokens_decoder.items():
+        if each.content not in with_a_role:
+            code = each.content.strip("_")  # M2M100 spells de as __de__.
+            is_code = each.special or _CODE.fullmatch(code) or code != each.content
+            (ids if is_code else added)[code] = token
+    ids |= getattr(auto, "lang_code_to_id", {})  # These need not be added tokens.
     index = 0 if auto.prefix_tokens else -1
-    return Languages(ids, index, "start" if kind == "MBartTokenizer" else "output", saved)
+    return Languages(ids, index, "start" if kind == "MBartTokenizer" else "output", saved, added)

@@ -133,3 +133,34 @@ def test_the_flag_decodes_as_a_checkpoint_saved_for_that_language(
     assert found["logprobs"] == pytest.approx(expected.logprobs, abs=1e-5)
     (score,) = load(tuned, "none").score([auto.encode(TEXT)], [ANSWER])
     assert json.loads(cli("score", *flags, TEXT, ANSWER).out)["total"] == pytest.approx(score.total)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("code", "is_special"), [("swg", True), ("swg", False), ("pt-BR", False)])
+def test_a_code_that_a_fine_tune_added_is_a_language(tmp_path, kind, code, is_special):
+    folder, source = write(tmp_path / "model", kind), KINDS[kind][1]
+    auto, spelt = theirs(folder), f"__{code}__" if kind == "M2M100Tokenizer" else code
+    auto.add_tokens([spelt], special_tokens=is_special)
+    auto.add_tokens(["wizard"])
+    auto.save_pretrained(folder)
+    token, word = auto.convert_tokens_to_ids([spelt, "wizard"])
+    ours = processor(folder)
+    assert token in ours.prompt(0, TEXT, Options(source_lang=code, target_lang=source)).tokens
+    if kind != "M2M100Tokenizer":  # transformers gives its added words the ids of its languages.
+        assert ours.tokenizer.decode([word]) == "wizard"
+    with pytest.raises(Error, match="no source_lang '</s>'"):
+        ours.prompt(0, TEXT, Options(source_lang="</s>", target_lang=source))
+
+    flags = Options(source_lang=source, target_lang=code, output_prefix="a")
+    flagged = ours.prompt(0, TEXT, flags)
+    assert token in (flagged.start, flagged.forced[0])
+    setting = "decoder_start_token_id" if kind == "MBartTokenizer" else "forced_bos_token_id"
+    tiny.reconfigure(tmp_path / "model/generation_config.json", **{setting: token})
+    saved = processor(folder).prompt(0, TEXT, Options(source_lang=source, output_prefix="a"))
+    assert (saved.tokens, saved.forced) == (flagged.tokens, flagged.forced)
+
+
+def test_mbart_50_has_its_codes_with_only_a_sentencepiece_file(tmp_path):
+    folder = write(tmp_path / "model", "MBart50Tokenizer", additional_special_tokens=None)
+    prompt = processor(folder).prompt(0, TEXT, Options(source_lang="fr_XX", target_lang="de_DE"))
+    assert prompt.tokens == theirs(folder, src_lang="fr_XX").encode(TEXT)
