@@ -54,8 +54,10 @@ class T5xCheckpoint(Checkpoint):
 
         step, arrays = self._step, open_arrays(self._step)
         activations = None if self._public else gin_setting(step, *t5x_params.ACTIVATION_BINDINGS)
+        distance = None if self._public else gin_setting(step, t5x_params.DISTANCE_BINDING)
         try:
             config, views = t5x_params.from_t5x(arrays, activations)
+            config = t5x_params.with_max_distance(config, distance)
         except ValueError as error:
             raise Error(f"Cannot run {step}: {error}; use a whole T5 checkpoint.") from error
         tensors = {
@@ -68,7 +70,9 @@ class T5xCheckpoint(Checkpoint):
 
     def transformers_files(self) -> dict[str, bytes]:
         assert isinstance(self.config, T5Config)
-        files = {"config.json": json.dumps(self.config.to_huggingface(), indent=1).encode()}
+        distance = {"relative_attention_max_distance": self.config.max_distance}
+        stored = self.config.to_huggingface() | distance
+        files = {"config.json": json.dumps(stored, indent=1).encode()}
         if isinstance(self.tokenizer, SentencePiece):
             files["spiece.model"] = self.tokenizer.content
         return files
@@ -80,7 +84,10 @@ class T5xCheckpoint(Checkpoint):
         from speculative.checkpoints.t5x_arrays import fingerprint
 
         assert isinstance(self.config, T5Config)
-        return f"{self.config.activation} {fingerprint(self._step)}"
+        # Stored runs hold fingerprints that leave the usual distance out.
+        distance = self.config.max_distance
+        unusual = "" if distance == T5Config.max_distance else f" {distance}"
+        return f"{self.config.activation} {fingerprint(self._step)}{unusual}"
 
 
 def from_t5x_params(params: Mapping[str, Array], backend: Backend, eos: int) -> LoadedModel:

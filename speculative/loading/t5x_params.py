@@ -9,6 +9,7 @@ import numpy as np
 
 from speculative.kernels import Activation
 from speculative.models import parameters
+from speculative.models.config_json import ConfigJson
 from speculative.models.parameters import EMBEDDING, OUTPUT
 from speculative.models.t5 import POSITION_BIAS, UL2, T5Config
 
@@ -17,6 +18,7 @@ View: TypeAlias = Any  # An array or a TensorStore. Both have `shape`, `T` and i
 _SCANNED = re.compile(r"(encoder|decoder)/\1/(.+)")
 # How T5X's own networks and Flaxformer's name the MLP's activations in gin.
 ACTIVATION_BINDINGS = ("T5Config.mlp_activations", "MlpBlock.activations")
+DISTANCE_BINDING = "RelativePositionBiases.max_distance"  # Flaxformer's. T5X's networks fix it.
 _T5X_ACTIVATIONS: dict[str, Activation] = {
     "relu": "relu", "gelu": "gelu", "silu": "silu", "swish": "silu",
 }  # fmt: skip
@@ -51,6 +53,13 @@ def from_t5x(
     if extra := views.keys() - config.parameters.keys():
         raise ValueError(f"T5 has no parameter {min(extra)}")
     return dataclasses.replace(config, activation=_t5x_activation(config, mlp_activations)), views
+
+
+def with_max_distance(config: T5Config, distance: object) -> T5Config:
+    """The shapes do not show how far relative positions are told apart. None leaves T5's."""
+    settings = ConfigJson({"max_distance": distance})
+    distance = settings.size("max_distance", config.max_distance, config.buckets // 2 + 1, 2**20)
+    return dataclasses.replace(config, max_distance=distance)
 
 
 def _with_heads(parameter: parameters.Parameter, config: T5Config) -> tuple[int, ...]:

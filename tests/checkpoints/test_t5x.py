@@ -251,3 +251,16 @@ def test_a_step_that_is_still_being_written_is_passed_over(t5x_folders, bucket, 
         open_checkpoint(f"{bucket.url}/run").config
         == open_checkpoint(str(run / "checkpoint_1000")).config
     )
+
+
+def test_the_distance_of_relative_positions_is_read_from_the_run_s_gin(copy):
+    step, binding = copy("v1_1_legacy"), "biases.RelativePositionBiases.max_distance = "
+    usual = open_checkpoint(str(step)).fingerprint()
+    (step.parent / "config.gin").write_text(f"{binding}512")
+    checkpoint = open_checkpoint(str(step))
+    exported = json.loads(checkpoint.transformers_files()["config.json"])
+    assert checkpoint.config.max_distance == exported["relative_attention_max_distance"] == 512
+    assert checkpoint.fingerprint() != usual
+    (step.parent / "config.gin").write_text(f"{binding}%UNBOUND")
+    with pytest.raises(Error, match="its max_distance is '%UNBOUND'"):
+        open_checkpoint(str(step)).fetch()
