@@ -3,10 +3,12 @@
 import hashlib
 import pickle
 import zipfile
+from importlib import metadata
 from pathlib import Path
 
 import ml_dtypes
 import xxhash
+from packaging.version import Version
 
 from speculative.checkpoints import safetensors_file
 from speculative.checkpoints.hub import ModelFiles, damaged, read_json
@@ -21,6 +23,7 @@ MODEL_FILES = (
     "pytorch_model.bin.index.json",
 )
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_SAFE_TORCH = "2.10"  # Before it, a file can run code despite `weights_only`: CVE-2026-24747.
 
 
 class WeightFiles:
@@ -70,7 +73,7 @@ class WeightFiles:
         if path := files.find_local(*self._filenames) or files.find(*safe, required=True):
             return path
         if files.revision:  # Before gigabytes are downloaded.
-            require_extra("torch", f"{files.name} has no {safe[0]}, and a .bin file", "torch")
+            _require_torch(f"{files.name} has no {safe[0]}, and a .bin file")
         return files.find(*(name for name in self._filenames if name not in safe), required=True)
 
 
@@ -91,9 +94,18 @@ def _digest(path: Path) -> str:
         raise damaged(path, error) from error
 
 
+def _require_torch(purpose: str) -> None:
+    require_extra("torch", purpose, "torch")
+    if Version(installed := metadata.version("torch")) < Version(_SAFE_TORCH):
+        raise Error(
+            f"{purpose} needs torch {_SAFE_TORCH} or later, since {installed} can be made to run "
+            "code from such a file; upgrade torch, or use a model in safetensors."
+        )
+
+
 def _read_pickled(path: Path) -> dict[str, Tensor]:
     """A .bin file's float tensors. No code in it is run. Only PyTorch's zip format is mapped."""
-    require_extra("torch", f"Reading {path}", "torch")
+    _require_torch(f"Reading {path}")
     import torch
 
     try:

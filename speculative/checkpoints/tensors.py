@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Protocol, TypeAlias
 
 import numpy as np
@@ -63,6 +63,10 @@ class NamedTensors:
     def get(self, name: str) -> Tensor | None:
         full_name = self.full_name(name)
         return None if full_name is None else self._tensors[full_name]
+
+    def other_than(self, names: Iterable[str]) -> set[str]:
+        """The full names of the tensors that none of these names finds."""
+        return set(self._tensors).difference(map(self.full_name, names))
 
 
 def are_copies(first: Tensor, second: Tensor) -> bool:

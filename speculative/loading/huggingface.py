@@ -18,7 +18,7 @@ from speculative.checkpoints.tensors import (
     shifted,
     transposed,
 )
-from speculative.errors import Error
+from speculative.errors import Error, excerpt, logger
 from speculative.loading.checkpoint import Checkpoint, Weights
 from speculative.models import registry
 from speculative.models.config import ModelConfig
@@ -30,15 +30,13 @@ from speculative.text.auto_tokenizer import TOKENIZER_FILES
 _OTHER_MODEL = "see docs/checkpoints.md for what is supported"
 _MERGE = "merge it with PEFT's merge_and_unload, and name the merged model"
 _ONE_MODEL = "use the files of one whole model"
-# Before generation_config.json existed, config.json held these.
-_GENERATION_KEYS = (
-    "bad_words_ids", "begin_suppress_tokens", "diversity_penalty", "do_sample", "early_stopping",
-    "encoder_no_repeat_ngram_size", "exponential_decay_length_penalty", "length_penalty",
-    "max_length", "min_length", "no_repeat_ngram_size", "num_beam_groups", "num_beams",
-    "num_return_sequences", "repetition_penalty", "suppress_tokens", "temperature", "top_k",
-    "top_p", "typical_p",
-)  # fmt: skip
 _FORCED_KEYS = ("forced_bos_token_id", "forced_eos_token_id")
+# transformers saves these, or once did, although it computes them or may never read them.
+_BUFFER = re.compile(
+    r"(^|\.)(attn\.(masked_)?bias|inv_freq|position_ids|version|embed_positions\.\w+"
+    r"|shared\.weight|EncDecAttention\.relative_attention_bias\.weight)$"
+)
+_SHOWN_TENSORS = 4
 # Text never reaches these, and their layers' names end as the text model's do.
 _IMAGE_TENSOR = re.compile(r"(^|\.)(vision_tower|multi_modal_projector)\.")
 
@@ -69,14 +67,15 @@ class HuggingFaceCheckpoint(Checkpoint):
                 "unquantized one in base_model_name_or_path, in the adapter's adapter_config.json."
             )
         self._stored, self.revision = stored, self._files.revision
+        self._has_named_unused = False
         self._weight_files = [WeightFiles(self._base, MODEL_FILES)]
         if self._adapter is not None:
             self._weight_files.append(WeightFiles(self._files, ADAPTER_FILES))
         generation = self._files.read_json("generation_config.json")
         if generation is None:
             generation = self._base.read_json("generation_config.json")
-        if generation is None:
-            self.generation_config = {key: stored[key] for key in _GENERATION_KEYS if key in stored}
+        if generation is None:  # Before that file existed, config.json held its settings.
+            self.generation_config = stored
         else:  # transformers then ignores the forced tokens in config.json.
             self.generation_config, stored = generation, stored | dict.fromkeys(_FORCED_KEYS)
         with self._refusing(_OTHER_MODEL):
@@ -86,10 +85,14 @@ class HuggingFaceCheckpoint(Checkpoint):
     def config(self) -> ModelConfig:
         return self._config
 
+    @property
+    def config_json(self) -> Json:
+        return registry.with_model_type(self._stored)
+
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
         """An adapter's own tokenizer wins over its base model's."""
-        config = registry.with_model_type(self._stored)
+        config = self.config_json
         return folder_tokenizer(self._files, config) or folder_tokenizer(self._base, config)
 
     @functools.cached_property
@@ -107,6 +110,7 @@ class HuggingFaceCheckpoint(Checkpoint):
                     raise ValueError(f"it lacks the tensor {parameter.stored[0]}")
                 tensors[name] = _tied_tensor(copies or [tensors[EMBEDDING]], parameter)
             _check_shapes(config, tensors)
+            self._name_unused(named)
             config = config.corrected_by_weights(ConfigJson(self._stored), tensors)
         if self._adapter is not None:
             with self._refusing(_MERGE):
@@ -134,6 +138,23 @@ class HuggingFaceCheckpoint(Checkpoint):
 
     def _stamp(self) -> str:
         return " ".join(files.stamp() for files in self._weight_files)
+
+    def _name_unused(self, named: NamedTensors) -> None:
+        """As in transformers they are left out, since a config may cut a model short on purpose."""
+        wanted = (name for each in self.config.parameters.values() for name in each.stored)
+        unused = [name for name in named.other_than(wanted) if not _BUFFER.search(name)]
+        if unused and not self._has_named_unused:
+            self._has_named_unused = True
+            # A layer's tensors are named together.
+            parts = sorted({re.sub(r"(\.\d+\.).+", r"\1*", name) for name in unused})
+            more = len(parts) - _SHOWN_TENSORS
+            logger.warning(
+                "%s has tensors that its config.json does not call for, and runs without them: "
+                "%s%s; if they belong to the model, correct config.json.",
+                self._base.name,
+                ", ".join(map(excerpt, parts[:_SHOWN_TENSORS])),
+                f" and {more} more" if more > 0 else "",
+            )
 
     def _open_base(self, adapter: Json) -> ModelFiles:
         settings = ConfigJson(adapter)

@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 import speculative
 from speculative import Error
 from speculative.loading.names import open_checkpoint, pinned
+from speculative.loading.target import Target
 from tests import tiny
 
 OUTPUT = "decoder/logits_dense/kernel"
@@ -159,3 +160,60 @@ def test_an_adapter_on_a_quantized_copy_is_told_to_name_the_original(saved, tmp_
     tiny.reconfigure(adapter / "adapter_config.json", base_model_name_or_path=str(base))
     with pytest.raises(Error, match="t5-bnb-4bit, is a quantized copy; name the unquantized"):
         read(adapter)
+
+
+FORCES_BOS = {"force_bos_token_to_be_generated": True, "bos_token_id": 0}
+
+
+@pytest.mark.parametrize(
+    ("stored", "generation", "forced"),
+    [
+        (FORCES_BOS, None, 0),
+        (FORCES_BOS | {"force_bos_token_to_be_generated": False}, None, None),
+        (FORCES_BOS, {"num_beams": 2}, None),
+        ({}, FORCES_BOS | {"_from_model_config": True}, 0),
+        ({}, FORCES_BOS, None),
+    ],
+)
+def test_an_old_bart_forces_its_bos_where_transformers_does(tmp_path, stored, generation, forced):
+    folder = tiny.write_bart(tmp_path / "model", **stored)
+    if generation:
+        tiny.reconfigure(tmp_path / "model/generation_config.json", **generation)
+    assert open_checkpoint(folder).config.special.forced_first == forced
+
+
+def test_any_generation_setting_in_an_old_config_is_followed_or_refused(folder):
+    reconfigure(folder, max_new_tokens=7, min_new_tokens=3)
+    options = Target.open(folder).options({})
+    assert (options.max_new_tokens, options.min_new_tokens) == (7, 3)
+    reconfigure(folder, encoder_repetition_penalty=1.2)
+    with pytest.raises(Error, match="sets encoder_repetition_penalty"):
+        Target.open(folder).options({})
+
+
+def test_tensors_that_the_config_leaves_out_get_one_warning(folder, caplog):
+    unread = "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"
+    more = dict.fromkeys([unread, "v_head.weight"], np.ones(2, np.float32))
+    tiny.edit_tensors(folder, lambda tensors: tensors.update(more))
+    reconfigure(folder, num_decoder_layers=1)
+    speculative.load(folder, "self").drafter  # noqa: B018
+    (warning,) = caplog.messages
+    assert "without them: 'decoder.block.1.*', 'v_head.weight';" in warning
+
+
+def test_what_transformers_saved_has_no_unused_tensors(saved, caplog):
+    for path in saved.glob("*/config.json"):
+        open_checkpoint(str(path.parent)).fetch()
+    assert caplog.messages == []
+
+
+@pytest.mark.parametrize("version", ["2.6.0", "2.9.1+cpu", "2.10.0a0"])
+def test_a_torch_that_could_run_a_file_s_code_is_never_given_one(folder, monkeypatch, version):
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    (folder / "torch.py").touch()
+    (folder / "torch.dist-info").mkdir()
+    (folder / "torch.dist-info/METADATA").write_text(f"Name: torch\nVersion: {version}\n")
+    checkpoint = open_checkpoint(str(folder))
+    monkeypatch.syspath_prepend(folder)
+    with pytest.raises(Error, match="needs torch 2.10 or later"):
+        checkpoint.fetch()

@@ -193,7 +193,7 @@ def test_generation_settings_come_from_config_json_only_in_older_folders(saved, 
     (folder / "generation_config.json").write_text('{"top_k": 3}')
     assert open_checkpoint(str(folder)).generation_config == {"top_k": 3}
     (folder / "generation_config.json").unlink()
-    assert open_checkpoint(str(folder)).generation_config == {"num_beams": 4}
+    assert open_checkpoint(str(folder)).generation_config["num_beams"] == 4
 
 
 T5_BASE = {"d_model": 768, "num_heads": 12, "d_kv": 64, "d_ff": 3072, "num_decoder_layers": 12}
