@@ -52,6 +52,7 @@ setup(
         # There that release takes two seconds to import. Later Pythons have a JAX that needs it.
         "ml_dtypes!=0.7.0; python_version < '3.12'",
         "numpy>=2.0",
+        "packaging>=23",
         "platformdirs>=4",
         "protobuf>=4.25",
         "psutil>=5.9",
@@ -73,7 +74,7 @@ setup(
         "cuda12": ["jax[cuda12]"],
         "distill": ["optax>=0.2.4"],
         "parquet": ["pyarrow"],
-        "torch": ["torch>=2.6"],
+        "torch": ["torch>=2.10"],
         "lm-eval": ["lm_eval>=0.4.13,<0.5"],
         "seqio": SEQIO,
         # T5X is not on PyPI, and imports more than it declares.
