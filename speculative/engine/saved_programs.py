@@ -16,6 +16,7 @@ from jax.experimental import serialize_executable
 from speculative.hardware import host
 from speculative.io import cache
 from speculative.kernels import Backend, Partitioner
+from speculative.loading import hosts
 
 DISK_BYTES = 1 << 30
 # A key that names code from anywhere else could outlive a change to that code.
@@ -53,6 +54,19 @@ def load_or_build(
     path = _path(key, devices[0]) if devices[0] in jax.devices() else None
     if path is None:
         return build()
+    program = _load(path, backend, devices)
+    # GPU hosts share out the tuning of a program's kernels, so either all compile it or none does.
+    if all(hosts.from_every_host(program is not None)) and program is not None:
+        return program
+    program = build()
+    with contextlib.suppress(ValueError, NotImplementedError, jax.errors.JaxRuntimeError):
+        saved = backend.kernels_of(program), *serialize_executable.serialize(program)
+        _Writer(written := io.BytesIO()).dump(saved)
+        cache.store(path, zlib.compress(written.getvalue(), level=1), DISK_BYTES)
+    return program
+
+
+def _load(path: Path, backend: Backend, devices: list[Any]) -> jax.stages.Compiled | None:
     if content := cache.fetch(path):
         with contextlib.suppress(jax.errors.JaxRuntimeError):  # As after a change of driver.
             kernels, code, inputs, outputs = _Reader(io.BytesIO(zlib.decompress(content))).load()
@@ -60,12 +74,7 @@ def load_or_build(
             return serialize_executable.deserialize_and_load(
                 code, inputs, outputs, execution_devices=devices
             )
-    program = build()
-    with contextlib.suppress(ValueError, NotImplementedError, jax.errors.JaxRuntimeError):
-        saved = backend.kernels_of(program), *serialize_executable.serialize(program)
-        _Writer(written := io.BytesIO()).dump(saved)
-        cache.store(path, zlib.compress(written.getvalue(), level=1), DISK_BYTES)
-    return program
+    return None
 
 
 def _path(key: Hashable, device: Any) -> Path | None:

@@ -19,10 +19,13 @@ from speculative.checkpoints.tensors import (
     transposed,
 )
 from speculative.errors import Error, excerpt, logger
+from speculative.kernels import Backend
+from speculative.loading import hosts
 from speculative.loading.checkpoint import Checkpoint, Weights
 from speculative.models import registry
 from speculative.models.config import ModelConfig
 from speculative.models.config_json import ConfigJson
+from speculative.models.model import LoadedModel
 from speculative.models.parameters import EMBEDDING, OUTPUT, Parameter
 from speculative.text import Tokenizer, folder_tokenizer
 from speculative.text.auto_tokenizer import TOKENIZER_FILES
@@ -120,6 +123,13 @@ class HuggingFaceCheckpoint(Checkpoint):
             tensor = transposed(tensors[name]) if parameter.transposed else tensors[name]
             tensors[name] = shifted(tensor, parameter.offset) if parameter.offset else tensor
         return Weights(config, tensors)
+
+    def fetch(self) -> None:
+        hosts.on_every_host(super().fetch)
+
+    def load(self, backend: Backend, bits: int | None = None) -> LoadedModel:
+        self.fetch()  # A host whose download fails must not leave the others waiting.
+        return super().load(backend, bits)
 
     def transformers_files(self) -> dict[str, bytes]:
         if self._adapter is not None:

@@ -7,6 +7,7 @@ from typing import TypeVar
 from speculative.checkpoints.training_run import T5X_STEPS, holds_t5x, trainer_model
 from speculative.errors import Error
 from speculative.io.storage import Folder, is_remote
+from speculative.loading import hosts
 from speculative.loading.checkpoint import Checkpoint
 from speculative.loading.huggingface import HuggingFaceCheckpoint
 from speculative.loading.t5x import T5xCheckpoint
@@ -22,6 +23,21 @@ _LIKE_A_SHORT_NAME = re.compile(r"(flan_|m|um|by)?t5_\w+")
 
 
 def open_checkpoint(name: str, revision: str | None = None) -> Checkpoint:
+    """Each host finds the latest commit or step by itself, so they compare what they found."""
+    checkpoint = hosts.on_every_host(lambda: _open(name, revision))
+    if hosts.are_several():
+        own = hosts.on_every_host(checkpoint.fingerprint), checkpoint.generation_config
+        first, *others = hosts.from_every_host(own)
+        for process, other in enumerate(others, 1):
+            if other != first:
+                raise Error(
+                    f"Processes 0 and {process} found different versions of {name}; name its "
+                    "revision or its step, or copy the same files to every host."
+                )
+    return checkpoint
+
+
+def _open(name: str, revision: str | None) -> Checkpoint:
     """A local folder wins over a short name or a hub name that is spelt the same."""
     is_folder = os.path.isdir(os.path.expanduser(name))
     if revision is not None and (is_folder or is_remote(name) or name in T5X_CHECKPOINTS):

@@ -10,6 +10,8 @@ from speculative.drafters.copy import CopyDraftConfig, CopyOrDraftConfig
 from speculative.drafters.quantized import SelfDraftConfig
 from speculative.drafters.registry import parse_draft
 from speculative.errors import Error, logger
+from speculative.kernels.partitioning import from_first_host
+from speculative.loading import hosts
 from speculative.loading.target import Target
 from speculative.policy.strategies import expected_speedup
 from speculative.timing import ModelTiming
@@ -18,11 +20,11 @@ _MEMORY_SHARE = 0.5  # Of what is free beside the target, for a default draft. C
 
 
 def open_sibling(target: Target, fetch: bool = True) -> DraftConfig | None:
-    """The small public model with the target's vocabulary, if there is one and it can be had."""
+    """The small public model with the target's vocabulary, if every host can have it."""
     if (name := target.checkpoint.sibling) is None:
         return None
     try:
-        sibling = parse_draft(name, target)
+        sibling = hosts.on_every_host(lambda: parse_draft(name, target))
         for checkpoint in sibling.checkpoints if fetch else ():
             checkpoint.fetch()
     except Error as error:
@@ -42,7 +44,9 @@ def candidates(
     drafts = [CascadeDraftConfig(cheap[0], SelfDraftConfig()), *cheap]
     room = max(0, _MEMORY_SHARE * free_bytes)
     fitting = [draft for draft in drafts if draft.estimate(target).bytes <= room]
-    return sorted(fitting, key=lambda draft: -expected_speedup(draft.estimate(target)))
+    # The first host's figures count, since CPU hosts may differ in their cores.
+    speedups = from_first_host({d.name: expected_speedup(d.estimate(target)) for d in fitting})
+    return sorted(fitting, key=lambda draft: -speedups[draft.name])
 
 
 def default_drafts(
