@@ -75,7 +75,7 @@ def languages_of(auto: Any) -> Languages:
         return Languages()
     # A fine-tune may have added languages, under any names.
     with_a_role = {*auto.special_tokens_map.values()}  # Such as the EOS and the mask.
-    ids: dict[str, int] = {}
+    ids = {}
     added: dict[str, int] = {}
     for token, each in auto.added_tokens_decoder.items():
         if each.content not in with_a_role:
