@@ -56,6 +56,7 @@ found["unread sibling"] = outcome(target)
 found["unread target"] = outcome("./small", "none")
 
 generator, jit, compiled = speculative.load(target, "none"), jax.jit, []
+generator.prefix_cache_bytes = 0  # So that every call runs the same programs.
 jax.jit = lambda f, **how: compiled.append(f.__name__) or jit(f, **how)
 for case in ("nobody saved", "both saved", "one saved"):
     if case == "one saved" and is_second:
