@@ -1,7 +1,9 @@
 """A back end for lm-evaluation-harness. It tokenizes, cuts and stops as the `hf` back end does."""
 
 import contextlib
+import copy
 import dataclasses
+import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,16 +12,11 @@ import numpy as np
 
 from speculative import progress
 from speculative.engine.request import Prompt, Request
-from speculative.errors import Error, require_extra
+from speculative.errors import Error, logger, require_extra
 from speculative.generator import load_generators
+from speculative.loading.huggingface import HuggingFaceCheckpoint
 from speculative.loading.target import Target
-from speculative.options import (
-    DECLARATIONS,
-    MAX_ENCODER_INPUT,
-    Options,
-    check_placement,
-    placement_of,
-)
+from speculative.options import DECLARATIONS, Options, check_placement, placement_of
 from speculative.text.chat import Conversation
 from speculative.text.tokenizer import SENTINEL
 from speculative.validation import require, require_whole, suggestion
@@ -32,14 +29,20 @@ from lm_eval import utils  # noqa: E402
 from lm_eval.api.instance import Instance  # noqa: E402
 from lm_eval.api.model import TemplateLM  # noqa: E402
 from lm_eval.api.registry import register_model  # noqa: E402
-from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text  # noqa: E402
+from lm_eval.models.utils import (  # noqa: E402
+    normalize_gen_kwargs,
+    postprocess_generated_text,
+    resolve_max_length,
+)
 
 _LOADING = ("target", "draft", "vocabulary", "revision", "kernels", "dtype", "model_parallel")
 _DECODING = ("gamma", "draft_nodes", "verifier", "lenience", "seed", "generation_config")
 _PROMPTING = ("max_length", "add_bos_token", "chat_template_kwargs")
+_THINKING = ("enable_thinking", "think_end_token")
+_LANGUAGES = ("source_lang", "target_lang")
 _SAMPLING = ("top_k", "top_p", "min_p")
 _OUR_NAMES = {each.theirs: name for name, each in DECLARATIONS.items() if each.theirs}
-_DEFAULT_MAX_LENGTH, _DEFAULT_TOP_K = 2048, 50  # The harness's, and transformers'.
+_DEFAULT_TOP_K = 50  # transformers'.
 _WINDOW = 256  # Pairs that are scored between two updates of the harness's cache.
 
 _Pair = tuple[list[int], list[int]]  # A context and its continuation.
@@ -60,17 +63,24 @@ class SpeculativeLM(TemplateLM):
         super().__init__()
         _check_model_args(model_args)
         self._decoding = {name: model_args[name] for name in _DECODING if name in model_args}
+        self._languages = {name: model_args.get(name) for name in _LANGUAGES}
         self._template_kwargs = model_args.get("chat_template_kwargs")
         self._add_bos_token = model_args.get("add_bos_token")
         self._batch_size = _batch_size(batch_size, max_batch_size)
         checked = {"batch_size": self._batch_size, "chat_template_kwargs": self._template_kwargs}
-        Options.check_given(self._decoding | checked | {"chat": True})
+        Options.check_given(self._decoding | self._languages | checked | {"chat": True})
         _check_device(device)
+        self._thinks, end = map(model_args.get, _THINKING)
+        self._think_end = int(end) if isinstance(end, str) and end.isdecimal() else end
+        self._has_dropped_system = False
 
         target = Target.open(model_args["target"], *map(model_args.get, ("vocabulary", "revision")))
         if target.tokenizer is None:
             raise Error("The target has no tokenizer; name one with vocabulary.")
         self.tokenizer, config = target.tokenizer, target.checkpoint.config
+        for name, code in self._languages.items():
+            if code is not None:
+                self.tokenizer.languages.id_of(name, code)
         self.backend = "seq2seq" if config.has_encoder else "causal"
         self.max_length = model_args.get("max_length", _context_length(target))
         require_whole("max_length", self.max_length, 1, config.max_positions)
@@ -103,6 +113,8 @@ class SpeculativeLM(TemplateLM):
         if not add_special_tokens:
             return self.tokenizer.encode(string)
         tokens, bos = self.tokenizer.encode_input(string), self.tokenizer.bos
+        if self.tokenizer.languages.ids:
+            return self.tokenizer.languages.mark(tokens, *self._languages.values())
         if self._add_bos_token and bos is not None and tokens[:1] != [bos]:
             return [bos, *tokens]
         return tokens
@@ -110,13 +122,27 @@ class SpeculativeLM(TemplateLM):
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        ending = {"continue_final_message": not add_generation_prompt}
-        chat = Conversation.parse(chat_history, (self._template_kwargs or {}) | ending)
-        return self.tokenizer.render_chat(chat)
+        variables = {**(self._template_kwargs or {})}
+        variables["continue_final_message"] = not add_generation_prompt
+        if self._thinks is not None:
+            variables["enable_thinking"] = self._thinks
+        try:
+            return self.tokenizer.render_chat(Conversation.parse(chat_history, variables))
+        except Error as error:
+            others = [message for message in chat_history if message["role"] != "system"]
+            if len(others) == len(chat_history):
+                raise
+            text = self.tokenizer.render_chat(Conversation.parse(others, variables))
+            if not self._has_dropped_system:
+                self._has_dropped_system = True
+                logger.warning("System messages are left out, as by the hf back end. %s", error)
+            return text
 
     def _loglikelihood_tokens(
         self, requests: list[tuple[tuple[str, str], list[int], list[int]]], **_: Any
     ) -> list[tuple[float, bool]]:
+        if self._thinks:
+            raise Error("A likelihood leaves no room to think; leave enable_thinking out.")
         found = {}
         for number, answer in self._scored([request[1:] for request in requests]):
             found[number] = answer
@@ -188,8 +214,26 @@ class SpeculativeLM(TemplateLM):
             )
         if self.backend == "causal":
             room -= len(continuation) - 1  # The last token is never read.
-        tokens = context[-room:] or [self.prefix_token_id]
-        return Prompt(0, tokens, len(context) > room), continuation
+        prompt = Prompt(0, self._cut(context, room) or [self.prefix_token_id], len(context) > room)
+        if (code := self._languages["target_lang"]) is None:
+            return prompt, continuation
+        # As in `score`, the decoder reads the language first.
+        special = self.generator.target.special.in_language(self.tokenizer.languages, code)
+        first = [] if special.forced_first is None else [special.forced_first]
+        return prompt._replace(start=special.start), [*first, *continuation]
+
+    def _cut(self, tokens: list[int], room: int) -> list[int]:
+        """The end of the tokens, after the language's code if they open with one."""
+        if len(tokens) <= room:
+            return tokens
+        kept = int(self.tokenizer.languages.is_code(tokens[0]))
+        return tokens[:kept] + tokens[len(tokens) - room + kept :]
+
+    def _context(self, text: str, options: Options) -> list[int]:
+        if not (self.tokenizer.languages.ids or options.source_lang):
+            return self.tok_encode(text)
+        languages = Options(source_lang=options.source_lang, target_lang=options.target_lang)
+        return list(self.generator.input_processor.read(0, text, languages, "A context").tokens)
 
     def _requests(self, contexts: dict[int, str], gen_kwargs: dict[str, Any]) -> list[Request]:
         """Longest first, which is the order in which the scheduler takes them."""
@@ -198,11 +242,18 @@ class SpeculativeLM(TemplateLM):
         is_causal = self.backend == "causal"
         room = self.max_length - new_tokens * is_causal
         require_whole("max_gen_toks", new_tokens, 1, self.max_length - 1 if is_causal else 2**29)
+        if total is not None:
+            require_whole("max_length in gen_kwargs", total, 2)
         shared, requests = self._options(given), []
         for number, context in contexts.items():
-            tokens = self.tok_encode(context)[-room:]
+            tokens = self._cut(self._context(context, shared), room)
             # `hf` limits the whole sequence, so an encoder-decoder also gets its input's length.
             limit = (total or len(tokens) + new_tokens) - (len(tokens) if is_causal else 1)
+            if limit < 1:
+                raise Error(
+                    f"The max_length in gen_kwargs is {total}, which counts a prompt's "
+                    f"{len(tokens)} tokens too; set max_gen_toks in its place."
+                )
             least = min(shared.min_new_tokens, limit)
             options = dataclasses.replace(shared, max_new_tokens=limit, min_new_tokens=least)
             prompt = self.generator.input_processor.prompt(number, tokens, options)
@@ -212,6 +263,11 @@ class SpeculativeLM(TemplateLM):
     def _options(self, given: dict[str, Any]) -> Options:
         """From a task's generation_kwargs, which have transformers' names. Lengths come later."""
         source, samples = self.generator.source, given.pop("do_sample")
+        for name in given.keys() & {"chat", "chat_template_kwargs"}:  # The text is rendered by now.
+            raise Error(
+                f"gen_kwargs has no {name}; use --apply_chat_template, and give "
+                "chat_template_kwargs in --model_args."
+            )
         until = [text for text in given.pop("until") if text]
         # With `chat`, the tokenizer's EOS ends an output even if the model's config omits it.
         keywords = {"chat": True, "beam_search": "transformers", "batch_size": self._batch_size}
@@ -221,38 +277,51 @@ class SpeculativeLM(TemplateLM):
         else:
             given = {name: value for name, value in given.items() if name not in _SAMPLING}
         given["temperature"] = float(given.get("temperature", samples))
-        keywords |= self._decoding | {_OUR_NAMES.get(k, k): v for k, v in given.items()}
+        keywords |= self._decoding | self._languages
+        keywords |= {_OUR_NAMES.get(k, k): v for k, v in given.items()}
         if keywords.setdefault("num_return_sequences", 1) != 1:
             raise Error("The harness takes one output; use repeats, not num_return_sequences.")
         options = source.options(keywords | {"max_new_tokens": 2**30})
         return dataclasses.replace(options, stop=[*options.stop, *until])
 
     def _text(self, request: Request) -> str:
-        """Without special tokens, T5's sentinels among them, and up to the first stop string."""
+        """Without special tokens, T5's sentinels among them, from any thinking to a stop."""
         tokenizer, until = self.tokenizer, list(request.options.stop)
-        known = (token for token in request.completions[0].tokens if token < tokenizer.size)
+        output, end = list(request.completions[0].tokens), self._think_end
+        if isinstance(end, int) and end in output:
+            output = output[len(output) - output[::-1].index(end) :]
+        known = (token for token in output if token < tokenizer.size)
         tokens = [
             token
             for token in known
             if token != self.eot_token_id and not SENTINEL.search(tokenizer.pieces[token])
         ]
-        return postprocess_generated_text(tokenizer.decode(tokens), until, None)
+        if isinstance(end, int):
+            return postprocess_generated_text(tokenizer.decode(tokens).lstrip(), until, None)
+        return postprocess_generated_text(tokenizer.decode(tokens), until, end)
 
 
 def _check_model_args(model_args: dict[str, Any]) -> None:
-    known = (*_LOADING, *_DECODING, *_PROMPTING)
+    known = (*_LOADING, *_DECODING, *_PROMPTING, *_THINKING, *_LANGUAGES)
     for name in model_args.keys() - known:
         remedy = suggestion(name, known)
         if name == "pretrained":
             remedy = "name the model with target."
+        elif name == "chat_template_args":
+            remedy = "give those as chat_template_kwargs."
         elif name in DECLARATIONS:
             remedy = "give it in --gen_kwargs."
         raise Error(f"model_args has no {name}; {remedy}")
     if "target" not in model_args:
         raise Error("No target was named; add --model_args target=google/flan-t5-base.")
     check_placement(**placement_of(model_args))
-    adds_bos = model_args.get("add_bos_token")
-    require("add_bos_token", adds_bos, adds_bos in (None, True, False), "True or False")
+    for name in ("add_bos_token", "enable_thinking"):
+        value = model_args.get(name)
+        require(name, value, value in (None, True, False), "True or False")
+    end = model_args.get("think_end_token")
+    require("think_end_token", end, type(end) in (str, int, type(None)), "text or a token's id")
+    if model_args.get("enable_thinking") and end is None:
+        raise Error("enable_thinking needs the end of the thinking; add think_end_token=</think>.")
 
 
 def _batch_size(given: int | str | None, most: int | None) -> Any:
@@ -273,8 +342,11 @@ def _check_device(device: str | None) -> None:
 
 
 def _context_length(target: Target) -> int:
-    """T5 has no last position, so its tokenizer's length stands in."""
-    config, tokenizer = target.checkpoint.config, target.tokenizer
-    if not config.has_encoder or config.max_positions <= MAX_ENCODER_INPUT:
-        return config.max_positions
-    return (tokenizer and tokenizer.max_length) or _DEFAULT_MAX_LENGTH
+    """By the harness's own rule, which reads transformers' config and then the tokenizer."""
+    checkpoint, tokenizer, config = target.checkpoint, target.tokenizer, None
+    length = types.SimpleNamespace(model_max_length=tokenizer and tokenizer.max_length)
+    if isinstance(checkpoint, HuggingFaceCheckpoint):
+        import transformers  # Only now that the tokenizer's thread has imported it.
+
+        config = transformers.AutoConfig.for_model(**copy.deepcopy(checkpoint.config_json))
+    return min(resolve_max_length(config, length), checkpoint.config.max_positions)

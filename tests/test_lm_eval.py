@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import types
 
 import numpy as np
@@ -10,6 +11,7 @@ import scipy.special
 
 from speculative import Error
 from tests import tiny
+from tests.text import test_languages as languages
 
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # `datasets` would report even a local file's use.
 pytest.importorskip("lm_eval")
@@ -77,6 +79,87 @@ def test_generation_follows_each_request_s_settings(folders, load):
         lm.generate_until(requests(("a", {"max_gen_toks": 1024})))
 
 
+@pytest.mark.parametrize(
+    ("gen_kwargs", "message"),
+    [
+        ({"max_length": 5}, "max_length in gen_kwargs is 5, which counts a prompt's 5"),
+        ({"max_length": "long"}, "max_length in gen_kwargs is 'long'"),
+        ({"source_lang": "fr"}, "tokenizer takes none"),
+        ({"chat_template_kwargs": {"mood": "!"}}, "gen_kwargs has no chat_template_kwargs"),
+    ],
+)
+def test_bad_gen_kwargs(folders, gen_kwargs, message):
+    with pytest.raises(Error, match=message):
+        backend(folders.llama).generate_until(requests(("a fox", gen_kwargs)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "codes"),
+    [
+        ("NllbTokenizer", {"source_lang": "fra_Latn", "target_lang": "deu_Latn"}),
+        ("MBartTokenizer", {"source_lang": "fr_XX", "target_lang": "de_DE"}),
+        ("MarianTokenizer", {"target_lang": "deu"}),
+    ],
+)
+def test_languages_are_followed_as_by_generate_and_score(tmp_path, monkeypatch, kind, codes):
+    folder, text, answer = languages.write(tmp_path / "model", kind), "a fox", "my dog"
+    bare, told = backend(folder), backend(folder, **codes)
+    asked, complete = [], bare.generator.shared_scheduler.complete
+    monkeypatch.setattr(
+        bare.generator.shared_scheduler, "complete", lambda new: asked.extend(new) or complete(new)
+    )
+    (expected,) = bare.generator.generate([text], max_new_tokens=7, logprobs=True, **codes)
+    bare.generate_until(requests((text, codes | {"max_length": 8})))
+    assert asked[1].prompt.tokens == asked[0].prompt.tokens
+    assert asked[1].completions[0].tokens == expected.tokens
+    assert told.generate_until(requests((text, {"max_length": 8}))) == [expected.text]
+
+    labels = told.generator.score([text], [answer], **codes)[0].tokens
+    labels = labels[: kind == "NllbTokenizer"] + told.tokenizer.encode(answer)
+    (score,) = told.generator.score([text], [labels], **codes)
+    assert told.loglikelihood(requests((text, answer)))[0][0] == pytest.approx(score.total)
+    for call, second in ((bare.generate_until, {}), (bare.loglikelihood, answer)):
+        with pytest.raises(Error, match="text needs a (source|target)_lang"):
+            call(requests((text, second)))
+
+    bare.generate_until(requests((text * 30, codes | {"max_length": 2})))
+    cut, is_code = asked[-1].prompt.tokens, bare.tokenizer.languages.is_code
+    assert len(cut) == 64 and (is_code(cut[0]) or is_code(cut[-1]))
+
+
+def test_a_system_message_that_the_template_rejects_is_left_out(folders, tmp_path, caplog):
+    folder = shutil.copytree(folders.llama, tmp_path / "model")
+    (folder / "chat_template.jinja").write_text(
+        "{% for m in messages %}{% if m.role != 'user' %}{{ raise_exception('No') }}{% endif %}"
+        "{{ m.content }}{% endfor %} {{ enable_thinking }}"
+    )
+    lm, asked = backend(folder, enable_thinking=False), {"role": "user", "content": "Why?"}
+    for _ in range(2):
+        assert lm.apply_chat_template([{"role": "system", "content": "a"}, asked]) == "Why? False"
+    assert caplog.text.count("System messages are left out") == 1
+    with pytest.raises(Error, match="template fails"):
+        lm.apply_chat_template([{"role": "tool", "content": "a"}, asked])
+
+
+def test_the_answer_is_what_follows_the_last_end_of_thinking(folders):
+    asked = requests(("a fox", {"max_gen_toks": 20}))
+    (whole,) = backend(folders.llama).generate_until(asked)
+    end = next(letter for letter in whole if letter.isascii() and letter.isalpha())
+    expected = whole.rpartition(end)[2].lstrip()
+    for token in (end, ord(end), str(ord(end))):
+        assert backend(folders.llama, think_end_token=token).generate_until(asked) == [expected]
+
+
+def test_the_default_length_is_the_one_that_hf_finds(folders, saved, tmp_path):
+    t5 = shutil.copytree(folders.t5, tmp_path / "t5")
+    assert backend(t5).max_length == 2048
+    tiny.reconfigure(t5 / "tokenizer_config.json", model_max_length=40)
+    assert backend(t5).max_length == 40
+    assert backend(saved / "t5gemma", vocabulary=t5).max_length == 40
+    tiny.reconfigure(t5 / "config.json", n_positions=512)
+    assert backend(t5).max_length == 512
+
+
 def test_the_command_runs_a_chat_task(cli, folders, load, tmp_path):
     rows = [{"q": text, "a": "fox"} for text in ("a fox", "my dog")]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
@@ -109,6 +192,8 @@ def test_the_command_runs_a_chat_task(cli, folders, load, tmp_path):
         ({"device": "mps"}, "JAX runs on"),
         ({"batch_size": "0"}, "batch_size is 0"),
         ({"max_length": 49}, "max_length is 49"),
+        ({"source_lang": "fr"}, "tokenizer takes none"),
+        ({"enable_thinking": True}, "add think_end_token"),
     ],
 )
 def test_bad_model_args(folders, model_args, message):
