@@ -23,16 +23,16 @@ _DECAY = 0.95  # Per block. As evidence fades, a drafter that was given up on is
 class AcceptanceStats(NamedTuple):
     """Decaying sums over each row's drafted tokens that the target accepted or rejected."""
 
-    tried: Float[Array, " batch"]
-    accepted: Float[Array, " batch"]
-    confidence_sum: Float[Array, " batch"]
+    # The tokens tried, those accepted, and their confidences. As one array they take one kernel.
+    sums: Float[Array, "batch 3"]
 
     @classmethod
     def empty(cls, batch: int) -> Self:
-        return cls(*(jnp.zeros(batch, jnp.float32) for _ in cls._fields))
+        return cls(jnp.zeros((batch, 3), jnp.float32))
 
     def alpha(self, expected: float) -> Float[Array, " batch"]:
-        return (self.accepted + _PRIOR_TOKENS * expected) / (self.tried + _PRIOR_TOKENS)
+        tried, accepted, _ = self.sums.T
+        return (accepted + _PRIOR_TOKENS * expected) / (tried + _PRIOR_TOKENS)
 
     def calibrated(self, reach: Array | float, tokens: Array | int) -> Float[Array, " batch"]:
         """The chance that so many tokens are accepted, if their confidences multiply to `reach`.
@@ -40,8 +40,9 @@ class AcceptanceStats(NamedTuple):
         It calibrates the draft's confidence to the observed acceptance rate: down for each token if
         the draft is overconfident, and up if it doubts more than it is rejected.
         """
-        markdown = (self.accepted + _PRIOR_TOKENS) / (self.confidence_sum + _PRIOR_TOKENS)
-        doubt = (self.tried - self.accepted + 1) / (self.tried - self.confidence_sum + 1)
+        tried, accepted, confidence_sum = self.sums.T
+        markdown = (accepted + _PRIOR_TOKENS) / (confidence_sum + _PRIOR_TOKENS)
+        doubt = (tried - accepted + 1) / (tried - confidence_sum + 1)
         return reach ** jnp.minimum(doubt, 1) * jnp.minimum(markdown, 1) ** tokens
 
     def update(self, tried: Array, accepted: Array, confidence: Array | None) -> "AcceptanceStats":
@@ -49,8 +50,7 @@ class AcceptanceStats(NamedTuple):
         if confidence is not None:
             verified = rows.first(tried, confidence.shape[1])
             confidence_sum = jnp.where(verified, jnp.nan_to_num(confidence), 0).sum(-1)
-        news = (tried, accepted, confidence_sum)
-        return AcceptanceStats(*(_DECAY * old + new for old, new in zip(self, news, strict=True)))
+        return AcceptanceStats(_DECAY * self.sums + jnp.stack([tried, accepted, confidence_sum], 1))
 
 
 def payoff_rule(costs: Costs | None, stats: AcceptanceStats, live: Array, gamma: int) -> Pays:
