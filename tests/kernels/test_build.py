@@ -9,7 +9,7 @@ import pytest
 from speculative import Error
 from speculative.hardware import host
 from speculative.io import cache
-from speculative.kernels import choose_backend
+from speculative.kernels import choose_backend, cxx
 from speculative.kernels.native import build
 from tests import processes
 
@@ -155,7 +155,7 @@ def test_the_library_is_cached_by_jaxlib_instruction_set_and_compiler(monkeypatc
     names.append(build.library_name())
     monkeypatch.setenv("CXX", "another")
     names.append(build.library_name())
-    monkeypatch.setattr(build.jaxlib, "__version__", "0.0.1")
+    monkeypatch.setattr(cxx.jaxlib, "__version__", "0.0.1")
     assert len({*names, build.library_name()}) == 4
 
 
