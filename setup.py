@@ -31,6 +31,7 @@ setup(
     package_dir={"speculative": "speculative", "speculative.configs": "configs"},
     package_data={
         "speculative": ["py.typed"],
+        "speculative.kernels.cuda": ["csrc/*"],
         "speculative.kernels.native": ["csrc/*"],
         "speculative.configs": ["*/*.gin"],
         "speculative.reproduction": ["paper/*.csv", "*.txt"],
@@ -70,8 +71,9 @@ setup(
     ],
     extras_require={
         "tpu": ["jax[tpu]"],
-        "cuda": ["jax[cuda13]"],
-        "cuda12": ["jax[cuda12]"],
+        # JAX's extras bring NVRTC, and cuda-bindings calls it.
+        "cuda": ["jax[cuda13]", "cuda-bindings>=13,<14"],
+        "cuda12": ["jax[cuda12]", "cuda-bindings>=12.9,<13"],
         "distill": ["optax>=0.2.4"],
         "parquet": ["pyarrow"],
         "torch": ["torch>=2.10"],

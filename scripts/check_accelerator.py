@@ -6,7 +6,6 @@ It exits with 1 if speculative and plain tokens differ in float32.
 
 import argparse
 import dataclasses
-import functools
 import json
 import statistics
 import sys
@@ -16,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from speculative import Error
@@ -26,8 +24,8 @@ from speculative.engine.request import Prompt
 from speculative.evaluation import provenance
 from speculative.generator import Generator
 from speculative.hardware.tpus import CHIPS
-from speculative.kernels import Backend, XlaBackend, quantize
-from speculative.loading import placement
+from speculative.kernels import Backend
+from speculative.loading import placement, random_weights
 from speculative.loading.checkpoint import Checkpoint
 from speculative.loading.names import open_checkpoint
 from speculative.loading.target import Target
@@ -50,30 +48,18 @@ _CHECKS: dict[str, dict[str, Any]] = {
 
 
 def random_model(checkpoint: Checkpoint, backend: Backend, bits: int | None = None) -> LoadedModel:
-    floats = XlaBackend(dtype=backend.float_dtype, partitioner=backend.partitioner)
-    params, bits = {}, bits or backend.integer_bits
-    for seed, (name, like) in enumerate(checkpoint.abstract(floats).params.items()):
-        params[name] = _filler(like.shape, like.dtype, like.sharding)(seed)
-        if bits and checkpoint.config.parameters[name].kind == "matrix":
-            params[name] = quantize(params[name], bits)
-    return LoadedModel(params, checkpoint.config, backend)
+    return random_weights.random_model(checkpoint.config, backend, bits)
 
 
-@functools.cache
-def _filler(shape: tuple[int, ...], dtype: Any, sharding: Any) -> Any:
-    def fill(seed: int) -> jax.Array:
-        if len(shape) == 1:
-            return jnp.ones(shape, dtype)
-        return jax.random.normal(jax.random.key(seed), shape, dtype) * min(shape) ** -0.5 / 2
-
-    return jax.jit(fill, out_shardings=sharding)
-
-
-def random_generator(target: str, draft: str, dtype: str | None) -> Generator:
+def random_generator(
+    target: str, draft: str, dtype: str | None, kernels: str = "auto"
+) -> Generator:
     source = Target(open_checkpoint(target), None)
     config, devices = parse_draft(draft, source), placement.Devices.of_this_job()
     others = [checkpoint.config for checkpoint in config.checkpoints]
-    backend = placement.choose(source.checkpoint.config, others, devices, "xla", dtype)
+    if jax.default_backend() == "cpu":
+        kernels = "xla"  # The native kernels have no random weights, and no accelerator.
+    backend = placement.choose(source.checkpoint.config, others, devices, kernels, dtype)
     return Generator(source, random_model(source.checkpoint, backend), [config], random_model)
 
 
@@ -165,6 +151,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=Path("accelerator.json"))
     parser.add_argument("--target", help="default: the largest T5 1.1 that fits")
+    parser.add_argument("--kernels", default="auto", choices=["auto", "cuda", "xla"])
     arguments, on_cpu = parser.parse_args(), jax.default_backend() == "cpu"
     target = arguments.target or (SMALL if on_cpu else largest_that_fits())
     options = Options(gamma=_GAMMA, max_new_tokens=16 if on_cpu else 128)
@@ -185,7 +172,7 @@ def main() -> int:
     }
     record("float32", checks)
 
-    generator = random_generator(target, SMALL, None)
+    generator = random_generator(target, SMALL, None, arguments.kernels)
     prompts = random_prompts(rows=1, length=32 if on_cpu else 512)
     record("pair", {"target": target, "draft": SMALL, **provenance.hardware(generator)})
     record("pair_tokens", compare(generator, prompts, options))

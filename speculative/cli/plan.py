@@ -29,7 +29,7 @@ FLAGS = (
     flags.whole("max_input_tokens", "The length of each input. Default 512."),
     flags.whole("batch_size", "Inputs decoded together. Default 1."),
     *flags.of_options("config", "beams"),
-    *flags.without(flags.HARDWARE, "kernels"),
+    *flags.HARDWARE,
     *flags.GIN,
 )
 
@@ -90,7 +90,7 @@ def _describe(name: str, report: dict[str, Any]) -> str:
     lines = [
         f"{name}, {report['chips']} chip(s): {verdict}",
         f"Mesh: data {mesh['data']} × model {mesh['model']}, {report['dtype']}, "
-        f"batch {report['batch_size']}",
+        f"{report['kernels']} kernels, batch {report['batch_size']}",
         f"Lengths: {report['max_input_tokens']} tokens in, {report['max_new_tokens']} out",
         f"Draft: {one_line(report['draft'])}, γ {report['gamma']}{tree}",
         f"Memory on a chip: {used} of {has}, {source} (weights {weights})",

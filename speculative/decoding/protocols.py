@@ -28,11 +28,13 @@ class Inputs(NamedTuple):
     prefix_length: Int[Array, " batch"]
 
 
-class Tree(NamedTuple):
+class Tree(struct.PyTreeNode):
     """Lets a cache's slots hold a tree of tokens, in which a parent comes before its children."""
 
     mask: Bool[Array, "batch n capacity"]  # The slots of each token's ancestors, and its own.
     positions: Int[Array, "batch capacity"]  # Each slot's position in its sequence.
+    # If given, only so many slots before the block's end may differ from their positions.
+    extent: int | None = struct.field(pytree_node=False, default=None)
 
 
 class Model(Protocol):

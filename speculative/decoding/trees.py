@@ -41,7 +41,8 @@ def lay_out(
     is_node = (node >= 0) & (node < depths.shape[1])
     sees = rows.take(visible.swapaxes(1, 2), node).swapaxes(1, 2)
     mask = (node < 0)[:, None] | (is_node[:, None] & sees)
-    return Tree(mask, jnp.where(is_node, first_slot[:, None] + rows.take(depths, node), slots))
+    positions = jnp.where(is_node, first_slot[:, None] + rows.take(depths, node), slots)
+    return Tree(mask, positions, extent=depths.shape[1])
 
 
 def of_block(parents: Int[Array, "batch n"], position: Int[Array, " batch"], capacity: int) -> Tree:

@@ -62,7 +62,11 @@ def score(
                     len(tokens),
                     tokens,
                 )
-            arguments = target, cache, inputs, input_of, outputs, lengths
+            # A large pass goes where a batch of as many rows would.
+            scorer = target.on(
+                target.backend.for_batch(size * min(outputs.shape[1], scoring.CHUNK))
+            )
+            arguments = scorer, cache, inputs, input_of, outputs, lengths
             logprobs, is_greedy = to_host(prefiller.programs.run(scoring.logprobs, *arguments))
             for row, (_, number) in enumerate(group):
                 own = logprobs[row, : lengths[row]].tolist()

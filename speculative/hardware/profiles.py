@@ -44,6 +44,7 @@ _TPU_LOGIT_CYCLES = 0.04
 _TPU_CALL_SECONDS = 3.2e-6
 
 _GPU_LAUNCH_SECONDS = 5e-6  # A guess, for a product or attention with the small kernels around it.
+_CUDA_LAUNCH_SECONDS = 1.7e-6  # From flan_t5_small's pass on an H100.
 
 
 def for_xla(platform: str, device_kind: str) -> Profile:
@@ -93,6 +94,10 @@ def gpu(device_kind: str) -> Profile:
         logit_seconds=5e-10,
         tree_nodes=31,
     )
+
+
+def cuda_gpu(device_kind: str) -> Profile:
+    return dataclasses.replace(gpu(device_kind), call_seconds=_CUDA_LAUNCH_SECONDS)
 
 
 def tpu(device_kind: str) -> Profile:

@@ -3,6 +3,7 @@
 from speculative.kernels.backend import Backend, default_dtype
 from speculative.kernels.matrices import (
     first_columns,
+    float_array,
     matrix_bits,
     matrix_bytes,
     matrix_shape,
@@ -32,5 +33,6 @@ __all__ = [
     "Activation", "Backend", "KVCache", "Matrix", "NativeBackend", "Norm", "PackedMatrix",
     "Partitioner", "QuantizedMatrix", "Rotation", "Source", "Span", "Window", "XlaBackend",
     "allocate", "choose_backend", "constrain_outputs", "default_dtype", "first_columns",
-    "matrix_bits", "matrix_bytes", "matrix_shape", "normalize", "quantize", "unfused",
+    "float_array", "matrix_bits", "matrix_bytes", "matrix_shape", "normalize", "quantize",
+    "unfused",
 ]  # fmt: skip

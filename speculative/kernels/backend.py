@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import jax
@@ -53,6 +53,8 @@ class Backend(abc.ABC):
     rounds_activations: ClassVar[bool] = False
     # Whether quantized weights load faster from a copy on disk than from their checkpoint.
     caches_quantized_weights: ClassVar[bool] = False
+    # Whether it has not run on every kind of device, and so is checked on first use.
+    needs_check: ClassVar[bool] = False
     draft_bits: ClassVar[int | None] = None  # If set, a draft's matrices are quantized to these.
     compiler_options: ClassVar[Mapping[str, str | bool]] = {}  # For XLA.
 
@@ -91,6 +93,10 @@ class Backend(abc.ABC):
         """The narrowest weights that it multiplies without first widening them in memory."""
         return 4
 
+    def unsupported(self, depths: Iterable[int], head_size: int) -> str | None:
+        """Why it cannot run a decoder with matrices of these depths and such heads, if so."""
+        return None
+
     def shard_batch(self, activations: Array, *axes: str) -> Array:
         """Shards the batch axis, and the logical `axes` that follow it."""
         if self.partitioner is None:
@@ -127,6 +133,10 @@ class Backend(abc.ABC):
 
         It may be called from several threads.
         """
+
+    def lay_out(self, matrix: Array) -> Matrix:
+        """An [in, out] matrix of floats that is on the devices, or its shape, as it is stored."""
+        return matrix
 
     @abc.abstractmethod
     def empty_caches(

@@ -3,9 +3,11 @@
 import math
 
 import jax
+from jaxtyping import Array
 
+from speculative.kernels.cuda import matrices as transposed
 from speculative.kernels.native import packing
-from speculative.kernels.operands import Matrix, PackedMatrix, QuantizedMatrix
+from speculative.kernels.operands import Matrix, PackedMatrix, QuantizedMatrix, TransposedMatrix
 from speculative.kernels.xla import quantization
 
 
@@ -13,6 +15,8 @@ def matrix_shape(matrix: Matrix) -> tuple[int, int]:
     """[in, out]."""
     if isinstance(matrix, PackedMatrix):
         return matrix.depth, matrix.columns
+    if isinstance(matrix, TransposedMatrix):
+        return matrix.values.shape[1], matrix.values.shape[0]
     depth, columns = (matrix.values if isinstance(matrix, QuantizedMatrix) else matrix).shape
     return depth, columns
 
@@ -21,7 +25,7 @@ def matrix_bits(matrix: Matrix) -> int:
     """Of one weight, without its share of the scales: 32, 16, 8 or 4."""
     return (
         matrix.bits
-        if isinstance(matrix, PackedMatrix | QuantizedMatrix)
+        if isinstance(matrix, PackedMatrix | QuantizedMatrix | TransposedMatrix)
         else 8 * matrix.dtype.itemsize
     )
 
@@ -39,6 +43,8 @@ def quantize(matrix: Matrix, bits: int) -> Matrix:
         return matrix
     if isinstance(matrix, PackedMatrix):
         return packing.quantize(matrix, bits)
+    if isinstance(matrix, TransposedMatrix):
+        return transposed.quantize(matrix, bits)
     return quantization.quantize(matrix, bits)
 
 
@@ -48,4 +54,11 @@ def first_columns(matrix: Matrix, count: int) -> Matrix:
         return matrix
     if isinstance(matrix, PackedMatrix):
         return packing.first_columns(matrix, count)
+    if isinstance(matrix, TransposedMatrix):
+        return transposed.first_columns(matrix, count)
     return quantization.first_columns(matrix, count)
+
+
+def float_array(weights: Array | TransposedMatrix) -> Array:
+    """Weights that are not quantized, as a plain array. A matrix is [in, out]."""
+    return weights.values.T if isinstance(weights, TransposedMatrix) else weights

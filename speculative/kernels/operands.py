@@ -53,6 +53,8 @@ class Span(struct.PyTreeNode):
     position: Int[Array, " #batch"]  # One for all rows saves XLA a bias for each.
     count: Int[Array, " batch"]
     tree: Tree | None = None
+    # If given, the block ends within so many slots, and attention may leave the others out.
+    slot_limit: int | None = struct.field(pytree_node=False, default=None)
 
     def positions(self, n: int) -> Int[Array, "#batch n"]:
         """Of the block's tokens in their sequences."""
@@ -125,4 +127,15 @@ class QuantizedMatrix(struct.PyTreeNode):
     bits: int = struct.field(pytree_node=False)
 
 
-Matrix: TypeAlias = Array | PackedMatrix | QuantizedMatrix
+class TransposedMatrix(struct.PyTreeNode):
+    """A matrix as the CUDA kernels stream it, in bfloat16 or int8. cuBLAS reads it as fast."""
+
+    values: Array  # [out, in].
+    scales: Float[Array, "1 columns"] | None = None  # For int8, in bfloat16.
+
+    @property
+    def bits(self) -> int:
+        return 8 * self.values.dtype.itemsize
+
+
+Matrix: TypeAlias = Array | PackedMatrix | QuantizedMatrix | TransposedMatrix

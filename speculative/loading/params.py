@@ -45,7 +45,7 @@ def read_params(
                 )
             return _place_whole(parameter, array, backend, own_bits)
         shards = _place_shards(_float_shape(parameter, backend), tensor)
-        return jax.block_until_ready(_quantized(shards, parameter, own_bits))
+        return jax.block_until_ready(as_stored(shards, parameter, backend, own_bits))
 
     params = {}
     pool = ThreadPoolExecutor(_READERS)
@@ -61,9 +61,11 @@ def read_params(
 
 
 def abstract_params(config: ModelConfig, backend: Backend, bits: int | None) -> Params:
-    """Shapes in place of XLA's weights, which is enough to compile for."""
+    """Shapes in place of the weights, which is enough to compile for."""
     return {
-        name: _quantized(_float_shape(parameter, backend), parameter, _bits(name, backend, bits))
+        name: as_stored(
+            _float_shape(parameter, backend), parameter, backend, _bits(name, backend, bits)
+        )
         for name, parameter in config.parameters.items()
     }
 
@@ -80,8 +82,12 @@ def _bits(name: str, backend: Backend, draft_bits: int | None) -> int | None:
     )
 
 
-def _quantized(floats: Any, parameter: Parameter, bits: int | None) -> Matrix:
-    return kernels.quantize(floats, bits) if bits and parameter.kind == "matrix" else floats
+def as_stored(floats: Any, parameter: Parameter, backend: Backend, bits: int | None) -> Matrix:
+    """Weights that are on the devices, or their shape, in the back end's layout and bits."""
+    if parameter.kind != "matrix":
+        return floats
+    matrix = backend.lay_out(floats)
+    return kernels.quantize(matrix, bits) if bits else matrix
 
 
 def _place_whole(

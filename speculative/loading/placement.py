@@ -1,6 +1,7 @@
 """Chooses the kernels and the mesh for a pair of models, and refuses a pair that cannot fit."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from jax.sharding import AxisType, Mesh
 from speculative.errors import Error
 from speculative.hardware import gpus, host
 from speculative.kernels import Backend, Partitioner, choose_backend
-from speculative.loading import sharding
+from speculative.loading import kernel_check, sharding
 from speculative.loading.checkpoint import Checkpoint
 from speculative.models.config import ModelConfig
 
@@ -59,12 +60,17 @@ def choose(
             f"model_parallel is {model_parallel}, which does not divide the {count} "
             f"{device.platform} device(s); set it to one of {', '.join(map(str, divisors))}."
         )
-    if kernels == "native" and (model_parallel or 1) > 1:
-        raise Error("kernels=native runs on one device; leave it or model_parallel out.")
-    if kernels == "native" or (count == 1 and devices.present):
-        return choose_backend(kernels, dtype, device)
+    is_for_one_device = kernels in ("native", "cuda")
+    if is_for_one_device and (model_parallel or 1) > 1:
+        raise Error(f"kernels={kernels} runs on one device; leave it or model_parallel out.")
+    if is_for_one_device or count == 1:
+        check = functools.partial(_require_usable, target, devices.present)
+        unplaced = choose_backend(kernels, dtype, device, check)
+        if devices.present:
+            return unplaced
+    else:
+        unplaced = choose_backend("xla", dtype, device)
 
-    unplaced = choose_backend("xla", dtype, device)
     for parts in [model_parallel] if model_parallel else divisors:
         shape = (count // parts, parts)
         grid = mesh_utils.create_device_mesh(shape, devices.all, allow_split_physical_axes=True)
@@ -77,6 +83,13 @@ def choose(
         if not gains and weight_bytes(target, drafts, backend) <= _WEIGHTS_SHARE * devices.memory:
             break
     return backend
+
+
+def _require_usable(target: ModelConfig, has_device: bool, backend: Backend) -> None:
+    if cause := target.unsupported_by(backend):
+        raise Error(cause)
+    if backend.needs_check and has_device:
+        kernel_check.require_working(target, backend)
 
 
 def weight_bytes(target: ModelConfig, drafts: Sequence[ModelConfig], backend: Backend) -> int:

@@ -6,7 +6,7 @@ import math
 import jax.numpy as jnp
 import numpy as np
 
-from speculative.kernels import Backend
+from speculative.kernels import Backend, XlaBackend
 from speculative.models.config import ModelConfig
 from speculative.models.parameters import Parameter
 
@@ -29,6 +29,8 @@ def gains_from_split(config: ModelConfig, dtype: str, parts: int) -> bool:
 
 def draft_backend(config: ModelConfig, backend: Backend) -> Backend:
     """A small draft is replicated, so that its many steps need no collectives."""
+    if config.unsupported_by(backend):  # A draft's kernels change only the speed.
+        backend = XlaBackend(dtype=backend.dtype, partitioner=backend.partitioner)
     if backend.partitioner is None:
         return backend
     split = split_axes(config, backend.partitioner.mesh.shape["model"])

@@ -194,6 +194,11 @@ class ModelConfig(abc.ABC):
         norm = self.final_norm(params)
         return kernels.normalize(x, norm) if norm else x
 
+    def unsupported_by(self, backend: Backend) -> str | None:
+        """Why that back end cannot run this decoder, if so."""
+        depths = (each.shape[0] for each in self.parameters.values() if each.is_step_matrix)
+        return backend.unsupported(depths, self.head_size)
+
     @property
     def sizes(self) -> Sizes:
         table = self.parameters

@@ -14,6 +14,7 @@ from speculative.decoding import rows
 from speculative.decoding.protocols import Drafter, Inputs, Tree, needs_states, state_layers
 from speculative.errors import Error
 from speculative.kernels import Backend, KVCache, Matrix, Norm, Span, XlaBackend
+from speculative.models import parameters
 from speculative.models.config import ModelCache, ModelConfig, SpecialTokens
 from speculative.models.layers import as_float32
 from speculative.models.parameters import EMBEDDING, OUTPUT, OUTPUT_COLUMNS, Params, quantized_bits
@@ -103,7 +104,9 @@ class LoadedModel:
         def read_chunk(i: Array | int, cache: ModelCache) -> ModelCache:
             position = num_cached + i * width
             tokens = rows.read(inputs.prefix, jnp.broadcast_to(position, unread.shape), width)
-            span = Span(position, jnp.clip(unread - i * width, 0, width))
+            # The limit keeps the capacity, which depends on the draft, from changing any sum.
+            count = jnp.clip(unread - i * width, 0, width)
+            span = Span(position, count, slot_limit=inputs.prefix.shape[1])
             layers = self._decode(backend, cache, tokens, self.embed(tokens), span)
             return self._updated(cache, span, *layers)
 
@@ -240,7 +243,7 @@ class LoadedModel:
         """The weights in float32, for `with_params`. A tied output matrix is left out."""
         if not isinstance(self.backend, XlaBackend) or self.backend.integer_bits:
             raise Error('Gradients need float weights on XLA; load with kernels="xla", not int8.')
-        params = {name: as_float32(array) for name, array in self.params.items()}
+        params = {name: as_float32(kernels.float_array(each)) for name, each in self.params.items()}
         is_tied = self.config.parameters[OUTPUT].tied
         if is_tied and jnp.array_equal(params[OUTPUT], params[EMBEDDING].T):
             del params[OUTPUT]
@@ -252,6 +255,7 @@ class LoadedModel:
         Without an output matrix, the embedding is used for both.
         """
         backend, table = XlaBackend.for_training(self.backend), self.config.parameters
+        parameters.require_like(table, params)
         if OUTPUT not in params:
             params = {**params, OUTPUT: params[EMBEDDING].T}
         narrowed = {

@@ -8,7 +8,9 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from speculative.errors import Error
 from speculative.kernels import Backend
+from speculative.validation import suggestion
 
 EMBEDDING, OUTPUT = "token_embedder/embedding", "decoder/logits_dense/kernel"
 # Only some families have these.
@@ -126,6 +128,17 @@ def of_draft_head(table: Table, states: int) -> Table:
 def under(params: Params, prefix: str) -> Params:
     """The parameters whose names start with `prefix`, with the prefix removed."""
     return {name[len(prefix) :]: value for name, value in params.items() if name.startswith(prefix)}
+
+
+def require_like(table: Table, params: Params) -> None:
+    """Raises unless these are the table's weights. The embedding may stand in for the output."""
+    for name, weights in params.items():
+        if name not in table:
+            raise Error(f"The model has no weights named {name}; {suggestion(name, table)}")
+        if (shape := np.shape(weights)) != table[name].shape:
+            raise Error(f"{name} has the shape {shape}; it must be {table[name].shape}.")
+    if missing := [name for name in table if name not in params and name != OUTPUT]:
+        raise Error(f"The weights lack {missing[0]}; give all that trainable_params gives.")
 
 
 def quantized_bits(name: str, bits: int, backend: Backend) -> int:

@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from speculative.kernels.cuda import chain
+
 # The names of `jax.named_scope`s in the decoding loop.
 _DRAFT, _CATCH_UP = "draft", "catch_up"
 
@@ -38,7 +40,8 @@ def tpu_cycles(instruction: Instruction) -> int:
 
 
 def gpu_launches(instruction: Instruction) -> int:
-    return instruction.opcode not in _CONTROL_FLOW + _WITHOUT_KERNEL
+    chained = len(chain.kernels_in(instruction.attributes))
+    return chained or instruction.opcode not in _CONTROL_FLOW + _WITHOUT_KERNEL
 
 
 def gpu_host_waits(instruction: Instruction) -> int:

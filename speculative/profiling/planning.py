@@ -103,6 +103,7 @@ def _fit(
         "weight_bytes_per_chip": weights,
         "memory_per_chip": chip.memory,
         "mesh": dict(target.backend.partitioner.mesh.shape),
+        "kernels": target.backend.name,
         "dtype": target.backend.dtype,
         "batch_size": options.batch_size or 1,
         "max_input_tokens": len(prompts[0].tokens),

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from speculative import Error
 from speculative import kernels as operations
 from speculative.decoding.protocols import Inputs, Tree
 from speculative.kernels import XlaBackend
@@ -193,3 +194,16 @@ def test_a_loop_of_steps_never_copies_the_cache(folders, name, kernels):
     for array in (state.self_attention[0].keys, state.self_attention[0].values):
         shape = re.escape(f"f32[{','.join(map(str, array.shape))}]")
         assert re.search(shape, text) and not re.search(rf"= {shape}\S* copy\(", text)
+
+
+def test_with_params_names_the_weights_that_do_not_fit(folders):
+    model = tiny.network(folders.t5, "xla")
+    params, name = model.trainable_params(), "decoder/layers_0/mlp/wi/kernel"
+    others = {key: array for key, array in params.items() if key != name}
+    for wrong, message in [
+        (others | {name + "s": params[name]}, f"no weights named {name}s; did you mean {name}"),
+        (others | {name: params[name].T}, r"wi/kernel has the shape \(56, 40\); it must be"),
+        (others, f"lack {name}"),
+    ]:
+        with pytest.raises(Error, match=message):
+            model.with_params(wrong)

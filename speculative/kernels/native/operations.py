@@ -164,6 +164,7 @@ def attend(
     with_totals: bool = False,
 ) -> tuple[Array, Array | None]:
     window = scoring.window or _NO_WINDOW
+    tree = span.tree if length is None else None
     shapes = _floats(*queries.shape), _floats(*queries.shape[:-1], int(with_totals))
     attended, log_totals = jax.ffi.ffi_call("speculative_attend", shapes)(
         queries,
@@ -172,7 +173,7 @@ def attend(
         *_extent(span),
         span.count if length is None else length,
         _or_absent(bias),
-        *(span.tree if span.tree is not None and length is None else _NO_TREE),
+        *(_NO_TREE if tree is None else (tree.mask, tree.positions)),
         causal=np.bool_(length is None),
         scale=np.float32(scoring.scale),
         before=np.int32(window.before),

@@ -84,5 +84,7 @@ class XlaBackend(Backend):
         scoring: Scoring,
         source: Source | None,
     ) -> Array:
+        if length is None and span.slot_limit:
+            cache = cache.first_slots(span.slot_limit)
         operands = queries, cache, span, length, bias, scoring
         return operations.attend_with_source(operations.attend, *operands, source)

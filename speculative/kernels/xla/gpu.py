@@ -3,13 +3,14 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from speculative.kernels.operands import Norm, QuantizedMatrix
+from speculative.kernels.operands import Matrix, Norm, QuantizedMatrix, TransposedMatrix
 
 _FEW_ROWS = 64  # With more, a product outlasts its launch, and cuBLAS may be the better choice.
 _TILE = 64  # XLA joins matrices without copying them if their columns are multiples of this.
@@ -18,9 +19,11 @@ _PARTS = 8
 _SMALL_ATTENTION = 2**20  # Multiplications.
 
 
-def suits(x: Array, weights: Sequence[Array | QuantizedMatrix]) -> bool:
+def suits(x: Array, weights: Sequence[Matrix]) -> bool:
     """Whether `multiply` applies. Joining or splitting a sharded matrix would move it."""
-    floats = weights[0].scales if isinstance(weights[0], QuantizedMatrix) else weights[0]
+    if isinstance(weights[0], TransposedMatrix):
+        return False
+    floats: Any = weights[0].scales if isinstance(weights[0], QuantizedMatrix) else weights[0]
     return (
         math.prod(x.shape[:-1]) <= _FEW_ROWS
         and floats.dtype == jnp.bfloat16

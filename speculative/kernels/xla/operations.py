@@ -20,6 +20,7 @@ from speculative.kernels.operands import (
     Scoring,
     Source,
     Span,
+    TransposedMatrix,
 )
 from speculative.kernels.partitioning import Partitioner
 from speculative.kernels.xla import gpu, quantization
@@ -94,7 +95,16 @@ def _with_enough_rows(
     return jax.lax.platform_dependent(rows, tpu=tpu, cpu=cpu, default=function)
 
 
-def _times_matrix(rows: Array, matrix: Array | QuantizedMatrix) -> Array:
+def _product_dtype(matrix: Array | QuantizedMatrix | TransposedMatrix) -> DTypeLike:
+    if isinstance(matrix, TransposedMatrix):
+        return jnp.bfloat16
+    return (matrix.scales if isinstance(matrix, QuantizedMatrix) else matrix).dtype
+
+
+def _times_matrix(rows: Array, matrix: Array | QuantizedMatrix | TransposedMatrix) -> Array:
+    if isinstance(matrix, TransposedMatrix):
+        product = _product(rows, matrix.values.astype(jnp.bfloat16), 1)
+        return product if matrix.scales is None else product * matrix.scales
     if not isinstance(matrix, QuantizedMatrix):
         return _product(rows, matrix, 0)
     if matrix.scales.shape[0] == 1:
@@ -150,14 +160,14 @@ def _softmax(scores: Array, in_fixed_order: bool) -> tuple[Array, Array]:
 
 def linear(
     x: Array,
-    weights: Sequence[Array | QuantizedMatrix],
+    weights: Sequence[Any],
     norm: Norm | None,
     biases: Sequence[Array | None],
     activation: Activation,
     gated: bool,
     residual: Array | None,
 ) -> Sequence[Array]:
-    dtype = (weights[0].scales if isinstance(weights[0], QuantizedMatrix) else weights[0]).dtype
+    dtype = _product_dtype(weights[0])
 
     def as_rows(x: Array, norm: Norm | None) -> Array:
         """XLA's fast CPU products are the two-dimensional ones."""

@@ -53,10 +53,12 @@ def _program(bits: int, groups: int, sharding: NamedSharding | None) -> jax.stag
     if sharding and groups == 1:
         of_scales = NamedSharding(sharding.mesh, PartitionSpec(None, *sharding.spec[1:]))
     shardings = QuantizedMatrix(sharding, of_scales, bits) if sharding else None  # type: ignore[arg-type]
-    return jax.jit(functools.partial(_round, bits=bits, groups=groups), out_shardings=shardings)
+    return jax.jit(
+        functools.partial(round_weights, bits=bits, groups=groups), out_shardings=shardings
+    )
 
 
-def _round(matrix: Array | QuantizedMatrix, bits: int, groups: int) -> QuantizedMatrix:
+def round_weights(matrix: Array | QuantizedMatrix, bits: int, groups: int) -> QuantizedMatrix:
     source = dequantize(matrix) if isinstance(matrix, QuantizedMatrix) else matrix
     weights = source.astype(jnp.float32).reshape(groups, -1, source.shape[1])
     lowest, highest = weights.min(1), weights.max(1)

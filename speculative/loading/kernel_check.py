@@ -1,0 +1,122 @@
+"""Checks a back end on a model's own shapes, the first time that they meet a kind of card.
+
+Two of the model's layers get random weights and caches. Their logits must be near XLA's, and have
+the same bits in single steps, in a short and a long chain, and in both forms of tree.
+"""
+
+import hashlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from speculative import progress
+from speculative.decoding import trees
+from speculative.decoding.protocols import Inputs, Tree
+from speculative.errors import Error, first_line, is_out_of_memory
+from speculative.io import cache
+from speculative.kernels import Backend
+from speculative.kernels.cuda import toolchain
+from speculative.loading.random_weights import random_model
+from speculative.models.config import ModelCache, ModelConfig
+from speculative.models.model import LoadedModel
+from speculative.models.parameters import EMBEDDING, SOURCE_EMBEDDING
+
+_DISK_BYTES = 1 << 20
+_MOST_ERROR = 0.05  # Relative to the logits' size. bfloat16's rounding gives about a tenth of this.
+# The tokens cross the end of a segment of attention, whatever its length on this card.
+_POSITION, _CAPACITY, _SOURCE_LENGTH = 253, 336, 40
+_LONG_CHAIN = 72  # Past this, no further tokens change which kernels run.
+# A tree, and the places in its block of a branch whose slots are not its positions.
+_PARENTS = np.int32([[-1, -1, 1, 0, 2, 2, 5, 4, 6, 6, 9, 8, 10, 10, 13]])
+_BRANCH = np.int32([0, 2, 3, 6, 7, 10, 11, 14])
+
+
+def require_working(config: ModelConfig, backend: Backend) -> None:
+    """Raises an `Error` whose text is the cause. The verdict is kept, whichever it is."""
+    device = backend.device
+    machine = device.device_kind, device.client.platform_version, toolchain.compiler_version()
+    described = repr((cache.code_version(), machine, backend.dtype, config))
+    path = cache.folder("checks") / hashlib.sha256(described.encode()).hexdigest()
+    if (verdict := cache.fetch(path)) is None:
+        with progress.bar("Checking the kernels"):
+            verdict = (_fault(config, backend) or "").encode()
+        cache.store(path, verdict, _DISK_BYTES)
+    if verdict:
+        raise Error(f"{verdict.decode()}; delete {path} to check again")
+
+
+def _fault(config: ModelConfig, backend: Backend) -> str | None:
+    try:
+        expected, steps, others = jax.device_get(_logits(config, backend))
+    except Error as error:
+        return str(error)
+    except jax.errors.JaxRuntimeError as error:
+        if is_out_of_memory(error):  # That says nothing about the kernels, so it is not kept.
+            raise Error("the card had too little free memory to check them") from error
+        return f"they failed on this card ({first_line(error)})"
+    error_share = np.linalg.norm(steps - expected) / np.linalg.norm(expected)
+    if not error_share <= _MOST_ERROR:
+        return f"on this card their logits differ from XLA's by {error_share:.0%}"
+    for way, logits in others.items():
+        if not np.array_equal(logits, steps):
+            return f"on this card a token's logits change in {way}"
+    return None
+
+
+def _logits(config: ModelConfig, backend: Backend) -> tuple[Array, Array, dict[str, Array]]:
+    """Of the same tokens: on XLA, in single steps, and in each other kind of pass."""
+    layers = sorted({0, config.decoder_layers - 1})
+    unused = "encoder/", EMBEDDING, SOURCE_EMBEDDING
+    model = random_model(config.with_layers(layers), backend, without=unused)
+    start = _random_cache(model)
+    x = np.random.default_rng(0).normal(0, 0.05, (1, _LONG_CHAIN, config.embed)).astype(np.float32)
+    n = len(_BRANCH)
+
+    nodes = x[:, -_PARENTS.size - 1 :].copy()
+    nodes[:, _BRANCH] = x[:, :n]
+    tree = jax.jit(trees.of_block, static_argnums=2)(_PARENTS, np.int32([_POSITION]), _CAPACITY)
+    others = {
+        "a chain": _score(model, start, x[:, :n])[0],
+        "a long chain": _score(model, start, x)[0][:n],
+        "a tree": _score(model, start, nodes, tree)[0][_BRANCH],
+        "a beam search": _score(model, start, nodes, tree.replace(extent=None))[0][_BRANCH],
+    }
+    expected = _score(model.on(backend.for_prefill()), start, x[:, :n])[0]
+    return expected, _in_single_steps(model, start, x[0, :n]), others
+
+
+@jax.jit
+def _random_cache(model: LoadedModel) -> ModelCache:
+    """Its values are large, so that attention makes much of each layer's output."""
+    config = model.config
+    ids, length = jnp.zeros((1, 64), jnp.int32), jnp.full(1, _SOURCE_LENGTH)
+    encoded = 2 * jax.random.normal(jax.random.key(0), (*ids.shape, config.source_embed))
+    start = model.begin(Inputs(ids, length, ids, length), _CAPACITY, encoded)
+
+    def filled(like: Array) -> Array:
+        return 2 * jax.random.normal(jax.random.key(1), like.shape, like.dtype)
+
+    return start._replace(self_attention=jax.tree.map(filled, start.self_attention))
+
+
+@jax.jit
+def _score(
+    model: LoadedModel, start: ModelCache, x: Array, tree: Tree | None = None, offset: int = 0
+) -> tuple[Array, ModelCache]:
+    tokens = jnp.full(x.shape[:2], 3)
+    span = jnp.full(1, _POSITION + offset), jnp.full(1, x.shape[1])
+    logits, after = model.score(start, tokens, *span, tree=tree, embeddings=x)
+    return logits[0], after
+
+
+@jax.jit
+def _in_single_steps(model: LoadedModel, start: ModelCache, x: Array) -> Array:
+    """In a loop, as decoding has them, which XLA may record once and replay."""
+
+    def step(before: ModelCache, offset: Array) -> tuple[ModelCache, Array]:
+        logits, after = _score(model, before, x[offset][None, None], offset=offset)
+        return after, logits[0]
+
+    return jax.lax.scan(step, start, jnp.arange(len(x)))[1]
