@@ -13,6 +13,7 @@ from speculative.kernels import XlaBackend
 from speculative.loading import placement
 from speculative.loading.names import open_checkpoint
 from tests import processes, tiny
+from tests.cuda import families
 
 needs_compiler = pytest.mark.skipif(
     not importlib.util.find_spec("jax_cuda13_plugin"), reason="the cuda extra is not installed"
@@ -36,20 +37,22 @@ def target(tmp_path_factory):
     return flan(tmp_path_factory.mktemp("gpu") / "t5", XXL)
 
 
-def compiled(*cases):
-    flags = (json.dumps(["--gpu=h100", *case]) for case in cases)
+def compiled(*cases, gpu="h100"):
+    flags = (json.dumps([f"--gpu={gpu}", *case]) for case in cases)
     return list(map(json.loads, processes.run("tests/devices/for_gpu.py", *flags)[0].splitlines()))
 
 
 @pytest.mark.slow
 @needs_compiler
-def test_no_matrix_is_widened_or_joined_in_memory_and_no_cache_is_copied(target):
-    found = compiled(
+@pytest.mark.parametrize("kernels", ["xla", "cuda"])
+def test_no_matrix_is_widened_or_joined_in_memory_and_no_cache_is_copied(target, kernels):
+    cases = (
         [target, "--draft=self", "--gamma=3"],
         [target, "--draft=self", "--draft_nodes=15"],
         [target, "--dtype=int8", "--draft=none"],
         [target, "--dtype=int8", "--draft=copy", "--gamma=7"],
     )
+    found = compiled(*([*case, f"--kernels={kernels}"] for case in cases))
     cached_keys = 256 * 4096  # Any matrix is larger.
     assert [facts["largest_written"] < cached_keys for facts in found] == [True] * 4
 
@@ -64,11 +67,32 @@ def test_plan_compiles_a_head_s_training_step(tmp_path):
 
 @pytest.mark.slow
 @needs_compiler
-@pytest.mark.parametrize(("sizes", "layers", "most"), [(XXL, 24, 480), (SMALL, 8, 140)])
-def test_a_plain_step_takes_few_kernels(tmp_path, sizes, layers, most):
-    found = compiled(*([flan(tmp_path / str(n), sizes, n), "--draft=none"] for n in (1, 2)))
+@pytest.mark.parametrize(
+    ("kernels", "sizes", "layers", "most"),
+    [("xla", XXL, 24, 480), ("xla", SMALL, 8, 140), ("auto", XXL, 24, 230), ("auto", SMALL, 8, 90)],
+)
+def test_a_plain_step_takes_few_kernels(tmp_path, kernels, sizes, layers, most):
+    flags = "--draft=none", f"--kernels={kernels}"
+    found = compiled(*([flan(tmp_path / str(n), sizes, n), *flags] for n in (1, 2)))
+    assert [facts["chains"] for facts in found] == [kernels == "auto"] * 2
     one, two = (facts["launches"][0] for facts in found)
     assert one + (two - one) * (layers - 1) <= most
+
+
+@pytest.mark.slow
+@needs_compiler
+@pytest.mark.parametrize(("gpu", "most"), [("h100", 227), ("a100", 163), ("l4", 99)])
+def test_every_kernel_compiles_for_each_card_within_its_shared_memory(tmp_path, saved, gpu, most):
+    t5 = flan(tmp_path / "t5", XXL)
+    gemma = f"--target={families.write(saved, tmp_path, 't5gemma2', embed=2304, head_size=256)}"
+    gpt2 = f"--target={families.write(saved, tmp_path, 'gpt2', embed=768, head_size=64)}"
+    cases = (
+        [t5, "--draft=self", "--draft_nodes=31"],
+        [gemma, "--draft=self", "--draft_nodes=15", "--max_input_tokens=32"],
+        [gpt2, "--draft=none", "--num_beams=4", "--max_input_tokens=32"],
+    )
+    found = compiled(*([*case, "--kernels=cuda"] for case in cases), gpu=gpu)
+    assert all(0 < facts["shared_bytes"] <= most << 10 for facts in found)
 
 
 @pytest.mark.slow
@@ -90,9 +114,10 @@ def test_plan_counts_launches_and_waits(target, gpu, dtype):
     flags = target, "--draft=self", "--gamma=3", f"--gpu={gpu}", "--json"
     report = json.loads(processes.run("-m", "speculative", "plan", *flags)[0])
     assert report["fits"] and report["dtype"] == dtype
+    assert report["kernels"] == ("xla" if gpu == "T4" else "cuda")
     assert report["bytes_per_chip"] > report["weight_bytes_per_chip"]
     launches, waits = (report["estimate"][name] for name in ("launches", "host_waits"))
-    assert min(launches[part] for part in ("prefill", "plain_step", "draft_step")) > 20
+    assert min(launches[part] for part in ("prefill", "plain_step", "draft_step")) > 15
     assert (waits["prefill"], waits["plain_step"], waits["draft_step"]) == (0, 1, 1)
 
 
