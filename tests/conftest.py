@@ -8,7 +8,6 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 import collections
 import dataclasses
 import functools
-import importlib
 import json
 import tarfile
 import types
@@ -17,14 +16,14 @@ import jax
 import pytest
 
 import speculative
-from speculative.cli.main import COMMANDS, main
+from speculative.cli.main import main
 from speculative.engine import programs
 from speculative.hardware import profiles
 from speculative.loading.names import open_checkpoint
 from speculative.policy import controller
 from tests import bucket as stand_in
 from tests import tiny
-from tests.processes import ROOT
+from tests.processes import ROOT, with_last_values
 
 STORAGE = stand_in.serve()  # For every test, so that no gs:// path can leave the machine.
 OPTIMISED_PROGRAMS = collections.OrderedDict()
@@ -162,22 +161,6 @@ def profile(monkeypatch):
             monkeypatch.setattr(profiles, name, changed)
 
     return change
-
-
-def with_last_values(arguments):
-    """Lets a test override its fixture's flags. The command refuses two values for one flag."""
-    arguments = [str(argument) for argument in arguments]
-    if not arguments or arguments[0] not in COMMANDS:
-        return arguments
-    flags = importlib.import_module(f"speculative.cli.{arguments[0]}").FLAGS
-    single = {f"--{flag.name}" for flag in flags if flag.takes_one_value}
-    kept, rest = {}, enumerate(arguments)
-    for index, argument in rest:
-        name, equals, _ = argument.partition("=")
-        name = name[:2] + name[2:].replace("-", "_")
-        value = [next(rest, (0, ""))[1]] if name in single and not equals else []
-        kept[name if name in single else index] = [argument, *value]
-    return [argument for group in kept.values() for argument in group]
 
 
 @pytest.fixture
