@@ -30,10 +30,12 @@ def revise(
 
     first = running[0]
     if len(running) == 1 and first.is_downsized and first.options.batch_size == 1:
+        options = first.options
+        rows = "num_beams" if options.num_beams > 1 else "num_return_sequences"
+        settings = f"{rows}, " * (options.num_beams * options.samples > 1) + "max_input_tokens"
         first.error = Error(
             f"Out of memory for an input of {len(first.prompt.tokens)} tokens and up to "
-            f"{first.limit} new ones; lower max_input_tokens or max_new_tokens, or use a smaller "
-            "model."
+            f"{first.limit} new ones; lower {settings} or max_new_tokens, or use a smaller model."
         )
         first.unfinished = 0
     elif len(running) == 1:
