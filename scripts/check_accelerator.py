@@ -18,6 +18,7 @@ import jax
 import numpy as np
 
 from speculative import Error
+from speculative.cost_model.passes import profile_of
 from speculative.decoding import loop
 from speculative.drafters.registry import parse_draft
 from speculative.engine.request import Prompt
@@ -32,9 +33,8 @@ from speculative.loading.target import Target
 from speculative.models.model import LoadedModel
 from speculative.options import Options
 from speculative.policy import defaults
-from speculative.profiling import estimates, timing
+from speculative.profiling import benchmark, estimates
 from speculative.profiling.measures import measure_costs
-from speculative.timing import profile_of
 
 SMALL = "t5_1_1_small"
 _LARGEST_FIRST = ("t5_1_1_xxl", "t5_1_1_xl", "t5_1_1_large", SMALL)
@@ -91,7 +91,7 @@ def measured_seconds(
 ) -> dict[str, float]:
     """A step and a block are timed in the loop. Calls of the two parts alone split the block."""
     ways = {g: (generator, dataclasses.replace(options, gamma=g)) for g in (0, _GAMMA)}
-    runs = timing.time_interleaved(ways, prompts, _REPEATS)
+    runs = benchmark.time_interleaved(ways, prompts, _REPEATS)
     step, block = ((run.seconds - run.prefill_seconds) / run.calls for run in runs.values())
     costs = measure_costs(generator, prompts, options, [_GAMMA])
     draft_share = _GAMMA * costs.c / (_GAMMA * costs.c + costs.v[_GAMMA])
@@ -113,7 +113,7 @@ def measured_seconds(
 
 
 def block_seconds(generator: Generator, prompts: Sequence[Prompt], options: Options) -> float:
-    (run,) = timing.time_interleaved({0: (generator, options)}, prompts, _REPEATS).values()
+    (run,) = benchmark.time_interleaved({0: (generator, options)}, prompts, _REPEATS).values()
     return (run.seconds - run.prefill_seconds) / run.calls
 
 

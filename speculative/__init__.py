@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from speculative.decoding.causal import CausalModel
     from speculative.decoding.processors import History
     from speculative.decoding.protocols import Context, Drafter, Inputs, Model, Proposal
-    from speculative.distillation.run import distill
+    from speculative.distillation.pipeline import distill
     from speculative.drafters.cascade import Cascade
     from speculative.drafters.copy import CopyDrafter
     from speculative.drafters.model import ModelDrafter
@@ -32,7 +32,7 @@ _NAMES_IN = {
     "decoding.causal": ("CausalModel",),
     "decoding.processors": ("History",),
     "decoding.protocols": ("Context", "Drafter", "Inputs", "Model", "Proposal"),
-    "distillation.run": ("distill",),
+    "distillation.pipeline": ("distill",),
     "drafters.cascade": ("Cascade",),
     "drafters.copy": ("CopyDrafter",),
     "drafters.model": ("ModelDrafter",),

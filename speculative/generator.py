@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from speculative.cost_model.passes import ModelTiming
 from speculative.decoding.protocols import Drafter, Inputs
 from speculative.decoding.rules import Rules
 from speculative.drafters.config import DraftConfig, Load
@@ -37,7 +38,6 @@ from speculative.results import Result, Score
 from speculative.streams import Stream
 from speculative.text.chat import ChatInput
 from speculative.text.tokenizer import Tokenizer
-from speculative.timing import ModelTiming
 from speculative.validation import require_whole
 
 Input = ChatInput | Sequence[int]  # Text, a conversation or token ids.

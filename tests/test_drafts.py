@@ -7,6 +7,7 @@ import pytest
 
 import speculative
 from speculative import Error
+from speculative.cost_model.passes import ModelTiming
 from speculative.decoding.costs import Costs, PassTime
 from speculative.decoding.rules import Rules
 from speculative.drafters.config import DraftEstimate
@@ -19,7 +20,6 @@ from speculative.options import Options
 from speculative.policy import defaults
 from speculative.policy.policy import Policy
 from speculative.policy.strategies import expected_speedup
-from speculative.timing import ModelTiming
 from tests import tiny
 
 SAMPLED = {"max_new_tokens": 20, "temperature": 1.0, "seed": 3, "batch_size": 4}

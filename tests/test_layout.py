@@ -10,8 +10,8 @@ PACKAGE = Path(__file__).parents[1] / "speculative"
 LAYERS = [
     "cli", "lm_eval", "distillation",
     "reproduction", "evaluation", "profiling", "t5x", "exactness", "functional", "generator",
-    "streams", "input_processor", "output_processor", "engine", "policy", "drafters", "timing",
-    "loading", "models", "text", "checkpoints", "kernels", "decoding", "hardware",
+    "streams", "input_processor", "output_processor", "engine", "policy", "drafters", "cost_model",
+    "loading", "models", "text", "formats", "kernels", "decoding", "hardware",
     "generation_config", "io", "request_settings",
     "results", "traces", "progress", "options", "validation", "theory",
     "errors",

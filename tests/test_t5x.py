@@ -12,9 +12,9 @@ from flax import traverse_util
 
 import speculative
 from speculative import Error
-from speculative.checkpoints.t5x_arrays import open_arrays
 from speculative.drafters.registry import draft_configs
 from speculative.engine.in_t5x import Counts, T5xDecoding
+from speculative.formats.t5x_arrays import open_arrays
 from speculative.io.storage import Folder
 from speculative.options import Options
 from tests import processes

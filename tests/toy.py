@@ -8,13 +8,13 @@ import numpy as np
 from flax import struct
 from scipy import stats
 
+from speculative.cost_model.passes import roofline
 from speculative.decoding import loop, state, verifiers
 from speculative.decoding.costs import Costs, PassTime
 from speculative.decoding.protocols import Inputs
 from speculative.decoding.rules import Rules
 from speculative.decoding.sampling import Sampling
 from speculative.drafters.model import ModelDrafter
-from speculative.timing import roofline
 
 
 class Table(struct.PyTreeNode):

@@ -59,7 +59,7 @@ def run(arguments: flags.Arguments) -> None:
         raise Error(f"{min(stray)} goes with a task; add --task, or leave it out.")
     chat = calls["generate"].get("chat", False)
 
-    from speculative.distillation import run as distillation
+    from speculative.distillation import pipeline as distillation
 
     version = distillation.input_version(config)
     source = None if "task" in given else open_inputs(arguments, chat, version=version)

@@ -1,1 +1,1 @@
-"""Trains a draft on its target's own output. `run.py` has the steps in order."""
+"""Trains a draft on its target's own output. `pipeline.py` has the steps in order."""

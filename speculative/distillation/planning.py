@@ -11,7 +11,7 @@ from speculative.distillation import batches, vocabulary
 from speculative.distillation.examples import Example
 from speculative.distillation.students import choose_student
 from speculative.distillation.teacher import KEPT_IDS
-from speculative.distillation.trainer import Frozen, Objective, training_backend
+from speculative.distillation.train_step import Frozen, Objective, training_backend
 from speculative.errors import is_out_of_memory
 from speculative.hardware import gpus, tpus
 from speculative.loading import placement

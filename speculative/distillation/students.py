@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from speculative.checkpoints.tensors import Tensor, in_memory
 from speculative.decoding.protocols import Tree
 from speculative.distillation.batches import TrainingBatch
 from speculative.distillation.examples import Example
 from speculative.drafters.head import Head
 from speculative.drafters.model import ModelDraftConfig
 from speculative.errors import Error
+from speculative.formats.tensors import Tensor, in_memory
 from speculative.kernels import Backend
 from speculative.loading import export
 from speculative.loading.checkpoint import Checkpoint

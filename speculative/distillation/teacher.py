@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 from jaxtyping import Array
 
+from speculative.cost_model.passes import profile_of
 from speculative.decoding.protocols import Inputs
 from speculative.distillation.examples import Example
 from speculative.engine import shapes
@@ -17,7 +18,6 @@ from speculative.generator import Generator
 from speculative.kernels.partitioning import to_host
 from speculative.models.model import LoadedModel
 from speculative.options import Options
-from speculative.timing import profile_of
 
 KEPT_IDS = 32  # Of each distribution.
 # A greedy target has all its mass on one token. A sharpened distribution teaches more than that.

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, PyTree
 
+from speculative.cost_model.passes import ModelTiming
 from speculative.decoding import drafting, pacing, rows
 from speculative.decoding.costs import DEFAULT_ALPHA, Costs, PassTime
 from speculative.decoding.pacing import AcceptanceStats
@@ -32,7 +33,6 @@ from speculative.drafters.quantized import SelfDraftConfig
 from speculative.drafters.stepwise import Chain, wants_first
 from speculative.loading.checkpoint import Checkpoint
 from speculative.models.model import LoadedModel
-from speculative.timing import ModelTiming
 
 _MAX_INNER_GAMMA = 11  # Guesses for one pass of the middle model.
 

@@ -9,6 +9,7 @@ from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 
+from speculative.cost_model.passes import ModelTiming
 from speculative.decoding.costs import DEFAULT_ALPHA, Costs, PassTime
 from speculative.decoding.protocols import Drafter
 from speculative.errors import Error
@@ -16,7 +17,6 @@ from speculative.kernels import Backend
 from speculative.loading.checkpoint import Checkpoint
 from speculative.loading.target import Target
 from speculative.models.model import LoadedModel
-from speculative.timing import ModelTiming
 
 # `Checkpoint.load`, or a stand-in that gives shapes or constants in place of device arrays.
 Load: TypeAlias = Callable[[Checkpoint, Backend, int | None], LoadedModel]

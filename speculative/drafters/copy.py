@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, Int, PyTree
 
+from speculative.cost_model.passes import ModelTiming
 from speculative.decoding import rows, trees
 from speculative.decoding.protocols import (
     Context,
@@ -26,7 +27,6 @@ from speculative.decoding.protocols import (
 from speculative.drafters.config import DraftConfig, DraftEstimate, Load, costs_against
 from speculative.loading.checkpoint import Checkpoint
 from speculative.models.model import LoadedModel
-from speculative.timing import ModelTiming
 
 _WINDOW = 32  # The latest tokens that are compared: the bits of a uint32.
 _GAP = -1  # Not a token: nothing matches it, and a copy ends there.

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from speculative.cost_model.passes import ModelTiming
 from speculative.drafters.config import DraftConfig, Load
 from speculative.drafters.head import HeadDrafter
 from speculative.drafters.model import ModelDraftConfig
@@ -9,7 +10,6 @@ from speculative.errors import Error, logger
 from speculative.loading.distilled import DraftManifest, HeadCheckpoint, SiblingCheckpoint
 from speculative.loading.target import Target
 from speculative.models.model import LoadedModel
-from speculative.timing import ModelTiming
 
 
 class DistilledDraftConfig(ModelDraftConfig):

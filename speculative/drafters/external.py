@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, PyTree
 
+from speculative.cost_model.passes import ModelTiming
 from speculative.decoding import checks
 from speculative.decoding.protocols import (
     Context,
@@ -22,7 +23,6 @@ from speculative.drafters.config import DraftConfig, DraftEstimate, Load, costs_
 from speculative.drafters.model import ModelDrafter
 from speculative.errors import Error
 from speculative.models.model import LoadedModel
-from speculative.timing import ModelTiming
 
 
 class CheckedDrafter(struct.PyTreeNode):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array
 
+from speculative.cost_model.passes import ModelTiming
 from speculative.decoding.costs import DEFAULT_ALPHA
 from speculative.decoding.protocols import Context, Inputs, Model, Proposal
 from speculative.drafters.config import (
@@ -27,7 +28,6 @@ from speculative.loading.checkpoint import Checkpoint
 from speculative.loading.names import open_checkpoint
 from speculative.loading.target import Target
 from speculative.models.model import LoadedModel
-from speculative.timing import ModelTiming
 
 # After a fully accepted block a draft has read neither its own last token nor the target's, nor,
 # in a cascade, the middle model's.

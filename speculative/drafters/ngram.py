@@ -11,6 +11,7 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Float, Int
 
+from speculative.cost_model.passes import ModelTiming
 from speculative.decoding.protocols import Context, Inputs, Proposal
 from speculative.drafters.config import (
     DraftConfig,
@@ -24,7 +25,6 @@ from speculative.drafters.stepwise import STEP_OVERHEAD, Chain, draft_stepwise
 from speculative.errors import Error
 from speculative.loading.target import Target
 from speculative.models.model import LoadedModel
-from speculative.timing import ModelTiming
 
 
 class NgramDrafter(struct.PyTreeNode):

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple, Self
 
+from speculative.cost_model.passes import ModelTiming
 from speculative.drafters.config import (
     DraftConfig,
     DraftEstimate,
@@ -12,7 +13,6 @@ from speculative.drafters.config import (
 from speculative.drafters.model import ModelDrafter
 from speculative.models.model import LoadedModel
 from speculative.models.parameters import OUTPUT, quantized_bits
-from speculative.timing import ModelTiming
 
 
 class _Agreement(NamedTuple):

@@ -4,12 +4,12 @@ import jax
 from flax import struct
 from jaxtyping import Array
 
+from speculative.cost_model.passes import ModelTiming
 from speculative.decoding import rows
 from speculative.decoding.protocols import Context, Inputs, Proposal
 from speculative.drafters.config import DraftConfig, DraftEstimate, Load, costs_against
 from speculative.drafters.stepwise import STEP_OVERHEAD, Chain, draft_stepwise
 from speculative.models.model import LoadedModel
-from speculative.timing import ModelTiming
 
 _BUMP = 1e-3  # On otherwise flat logits, it gives greedy decoding a random token and not token 0.
 

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from speculative.cost_model.passes import ModelTiming
 from speculative.decoding import loop
 from speculative.decoding.rules import FAULTS, Fault, Rules
 from speculative.decoding.sampling import Sampling
@@ -30,7 +31,6 @@ from speculative.options import Options
 from speculative.policy.controller import Controller, LoopCall
 from speculative.policy.policy import Policy
 from speculative.policy.strategies import PLAIN, Workload
-from speculative.timing import ModelTiming
 
 _TYPICAL_GAMMA = 7  # Where unused draft slots are free, γ is only a cap.
 _BLOCKS_PER_WIDENING = 16  # The fewest in a call. Widening the weights takes as long as three.

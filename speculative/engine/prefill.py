@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
+from speculative.cost_model.passes import profile_of
 from speculative.decoding.protocols import Inputs
 from speculative.engine import shapes, sizing, slots
 from speculative.engine.prefix_cache import (
@@ -23,7 +24,6 @@ from speculative.engine.programs import Programs
 from speculative.engine.request import Prompt
 from speculative.models.config import ModelCache
 from speculative.models.model import PREFILL_CHUNK, LoadedModel, device_bytes
-from speculative.timing import profile_of
 
 _MIN_SHARED_TOKENS = 32  # Saved in all, for a batch's shared prefix to get a pass of its own.
 _MIN_NEW_SHARE = 1 / 64  # An entry is copied whole, so one that adds less than this is not made.

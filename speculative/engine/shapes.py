@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from speculative.cost_model.passes import profile_of
 from speculative.decoding.protocols import Inputs
 from speculative.decoding.state import BatchInputs
 from speculative.engine import sizing
@@ -13,7 +14,6 @@ from speculative.engine.sizing import Geometry
 from speculative.engine.sizing import bucket as bucket
 from speculative.engine.sizing import round_up as round_up
 from speculative.models.model import LoadedModel
-from speculative.timing import profile_of
 
 
 def geometry_of(target: LoadedModel) -> Geometry:

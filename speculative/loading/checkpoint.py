@@ -6,8 +6,8 @@ from typing import ClassVar, NamedTuple
 
 import xxhash
 
-from speculative.checkpoints.hub import Json
-from speculative.checkpoints.tensors import Tensor
+from speculative.formats.hub import Json
+from speculative.formats.tensors import Tensor
 from speculative.kernels import Backend
 from speculative.kernels.native.packing import is_bfloat16
 from speculative.loading import params, quantized_cache

@@ -10,10 +10,10 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from speculative.checkpoints.hub import ModelFiles, damaged, read_json
-from speculative.checkpoints.huggingface import WeightFiles
-from speculative.checkpoints.tensors import Tensor, in_memory
 from speculative.errors import Error
+from speculative.formats.hub import ModelFiles, damaged, read_json
+from speculative.formats.huggingface import WeightFiles
+from speculative.formats.tensors import Tensor, in_memory
 from speculative.loading.checkpoint import Checkpoint, Weights
 from speculative.loading.huggingface import HuggingFaceCheckpoint
 from speculative.models.config import ModelConfig

@@ -7,10 +7,11 @@ import json
 import re
 from collections.abc import Iterator
 
-from speculative.checkpoints import lora
-from speculative.checkpoints.hub import CONFIG_FILES, Json, ModelFiles
-from speculative.checkpoints.huggingface import ADAPTER_FILES, MODEL_FILES, WeightFiles
-from speculative.checkpoints.tensors import (
+from speculative.errors import Error, excerpt, logger
+from speculative.formats import lora
+from speculative.formats.hub import CONFIG_FILES, Json, ModelFiles
+from speculative.formats.huggingface import ADAPTER_FILES, MODEL_FILES, WeightFiles
+from speculative.formats.tensors import (
     NamedTensors,
     Tensor,
     are_copies,
@@ -18,7 +19,6 @@ from speculative.checkpoints.tensors import (
     shifted,
     transposed,
 )
-from speculative.errors import Error, excerpt, logger
 from speculative.kernels import Backend
 from speculative.loading import hosts
 from speculative.loading.checkpoint import Checkpoint, Weights

@@ -4,8 +4,8 @@ import os
 import re
 from typing import TypeVar
 
-from speculative.checkpoints.training_run import T5X_STEPS, holds_t5x, trainer_model
 from speculative.errors import Error
+from speculative.formats.training_run import T5X_STEPS, holds_t5x, trainer_model
 from speculative.io.storage import Folder, is_remote
 from speculative.loading import hosts
 from speculative.loading.checkpoint import Checkpoint

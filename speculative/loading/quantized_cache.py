@@ -12,8 +12,8 @@ import numpy as np
 import safetensors.numpy
 import xxhash
 
-from speculative.checkpoints import safetensors_file
 from speculative.errors import Error
+from speculative.formats import safetensors_file
 from speculative.hardware import host
 from speculative.io import cache
 from speculative.kernels import Matrix, PackedMatrix

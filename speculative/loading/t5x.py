@@ -9,9 +9,9 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from speculative.checkpoints.tensors import in_memory
-from speculative.checkpoints.training_run import T5X_STEPS, gin_setting
 from speculative.errors import Error
+from speculative.formats.tensors import in_memory
+from speculative.formats.training_run import T5X_STEPS, gin_setting
 from speculative.io.storage import Folder
 from speculative.kernels import Backend
 from speculative.loading import t5x_params
@@ -50,7 +50,7 @@ class T5xCheckpoint(Checkpoint):
 
     @functools.cached_property
     def weights(self) -> Weights:
-        from speculative.checkpoints.t5x_arrays import as_tensor, open_arrays
+        from speculative.formats.t5x_arrays import as_tensor, open_arrays
 
         step, arrays = self._step, open_arrays(self._step)
         activations = None if self._public else gin_setting(step, *t5x_params.ACTIVATION_BINDINGS)
@@ -81,7 +81,7 @@ class T5xCheckpoint(Checkpoint):
         return {name: p.stored[0] for name, p in self.config.parameters.items() if not p.tied}
 
     def _fingerprint(self) -> str:
-        from speculative.checkpoints.t5x_arrays import fingerprint
+        from speculative.formats.t5x_arrays import fingerprint
 
         assert isinstance(self.config, T5Config)
         # Stored runs hold fingerprints that leave the usual distance out.

@@ -9,7 +9,7 @@ from typing import ClassVar, NamedTuple, Self, TypeAlias
 from jaxtyping import Array, Float, Int
 
 from speculative import kernels
-from speculative.checkpoints.tensors import Tensor
+from speculative.formats.tensors import Tensor
 from speculative.kernels import Backend, KVCache, Norm, Span
 from speculative.models import layers, parameters
 from speculative.models.config_json import ConfigJson

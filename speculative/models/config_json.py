@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
-from speculative.checkpoints.hub import Json
+from speculative.formats.hub import Json
 from speculative.kernels import Activation, Window
 
 T = TypeVar("T")

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 
-from speculative.checkpoints.hub import Json
+from speculative.formats.hub import Json
 from speculative.models.bart import BartConfig
 from speculative.models.config import ModelConfig, SpecialTokens
 from speculative.models.config_json import ConfigJson

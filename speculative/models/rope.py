@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from speculative.checkpoints.hub import Json
+from speculative.formats.hub import Json
 from speculative.kernels import Rotation
 from speculative.models.config_json import ConfigJson
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from speculative.checkpoints.tensors import Tensor, are_copies
+from speculative.formats.tensors import Tensor, are_copies
 from speculative.kernels import Activation, Backend, KVCache, Norm, Span
 from speculative.models import layers, parameters
 from speculative.models.config import (

@@ -3,18 +3,18 @@
 The choice rests on shapes and the device's profile and not on a clock, so it is always the same.
 """
 
-from speculative.checkpoints.hub import Gated
+from speculative.cost_model.passes import ModelTiming
 from speculative.drafters.cascade import CascadeDraftConfig
 from speculative.drafters.config import DraftConfig
 from speculative.drafters.copy import CopyDraftConfig, CopyOrDraftConfig
 from speculative.drafters.quantized import SelfDraftConfig
 from speculative.drafters.registry import parse_draft
 from speculative.errors import Error, logger
+from speculative.formats.hub import Gated
 from speculative.kernels.partitioning import from_first_host
 from speculative.loading import hosts
 from speculative.loading.target import Target
 from speculative.policy.strategies import expected_speedup
-from speculative.timing import ModelTiming
 
 _MEMORY_SHARE = 0.5  # Of what is free beside the target, for a default draft. Caches need the rest.
 

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from speculative.cost_model.passes import ModelTiming, UnknownTiming
 from speculative.decoding.beam_loop import BeamDecoder
 from speculative.decoding.beams import Scorer, T5xScorer, TransformersScorer
 from speculative.decoding.checks import refreshed
@@ -22,7 +23,7 @@ from speculative.errors import Error, logger
 from speculative.loading.checkpoint import Checkpoint
 from speculative.models.model import LoadedModel
 from speculative.options import Options
-from speculative.policy import timings
+from speculative.policy import timing_cache
 from speculative.policy.strategies import (
     MIN_SPEEDUP,
     PLAIN,
@@ -32,7 +33,6 @@ from speculative.policy.strategies import (
     expected_speedup,
     typical_output,
 )
-from speculative.timing import ModelTiming, UnknownTiming
 
 _MIN_BEAM_SPEEDUP = 1.1  # The least expected gain for a default draft. Beams' estimates are coarse.
 _OPTIMISTIC_ALPHA = 0.95  # A draft that the user named is left out only if it loses even at this α.
@@ -182,15 +182,15 @@ class Policy:
         return search.replace(draft=drafter.model, shares_cache=drafter.shares_cache, **tree)
 
     @functools.cached_property
-    def trials(self) -> timings.TrialsFile:
+    def trials(self) -> timing_cache.TrialsFile:
         """A user's own drafter may change under the same name, so its timings are not kept."""
         names = None if self._has_own_drafter else [self._target_name, *self._configs]
-        return timings.TrialsFile(self._target, names)
+        return timing_cache.TrialsFile(self._target, names)
 
     def forget_passes(self) -> None:
         """The next process times them again."""
         while self._timed_models:
-            timings.forget_passes(self._timed_models.pop())
+            timing_cache.forget_passes(self._timed_models.pop())
 
     def say_plain(self, reason: str) -> Strategy:
         if not self._has_said_plain:
@@ -210,7 +210,9 @@ class Policy:
     @functools.cached_property
     def _timed(self) -> ModelTiming:
         models = {(model.config, model.bits): model for model in reversed(self._timed_models)}
-        return self.timing._replace(timed={k: timings.timed_passes(m) for k, m in models.items()})
+        return self.timing._replace(
+            timed={k: timing_cache.timed_passes(m) for k, m in models.items()}
+        )
 
     @functools.cached_property
     def _timed_estimates(self) -> dict[str, DraftEstimate]:

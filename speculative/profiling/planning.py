@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 import jax
 
 from speculative import generation_config, theory
+from speculative.cost_model.passes import ModelTiming
 from speculative.decoding.costs import DEFAULT_ALPHA
 from speculative.decoding.protocols import cost_of
 from speculative.drafters.registry import Draft, draft_configs
@@ -23,7 +24,6 @@ from speculative.models.model import device_bytes
 from speculative.options import Options, placement_of
 from speculative.policy import defaults
 from speculative.profiling import estimates, hlo
-from speculative.timing import ModelTiming
 
 Report = dict[str, Any]
 

@@ -13,9 +13,9 @@ from speculative.options import Options
 from speculative.policy import defaults
 from speculative.profiling import intervals
 from speculative.profiling.alpha import estimate_alpha
+from speculative.profiling.benchmark import Timing, time_interleaved
 from speculative.profiling.intervals import Estimate
 from speculative.profiling.measures import measure_costs
-from speculative.profiling.timing import Timing, time_interleaved
 
 
 class Trial(NamedTuple):

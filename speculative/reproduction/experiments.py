@@ -18,7 +18,7 @@ from speculative.evaluation import provenance, tasks
 from speculative.evaluation.resuming import Count, Json, NonNegative, Positive, validate
 from speculative.evaluation.run_folder import RunFolder
 from speculative.options import Options
-from speculative.profiling import intervals, timing
+from speculative.profiling import benchmark, intervals
 from speculative.profiling.alpha import Overlap, measure_overlaps
 from speculative.profiling.intervals import Estimate
 from speculative.profiling.measures import measure_costs, measure_prefills
@@ -150,7 +150,7 @@ class Experiments:
             for generator, (name, method) in zip(generators, methods.items(), strict=True):
                 how = method.gamma, method.verifier, method.draft_nodes
                 variants[name] = generator, _options(task, temperature, *how)
-            timings = timing.time_interleaved(variants, [prompt])
+            timings = benchmark.time_interleaved(variants, [prompt])
             return {name: [getattr(run, f) for f in fields] for name, run in timings.items()}
 
         count = self.scale.sentences if task == "EnDe" else self.scale.articles
@@ -187,7 +187,7 @@ class Experiments:
                     "encoders": measure_prefills(generator, median),
                 }
                 for gamma in setting.FIGURE_5_GAMMAS:
-                    run = timing.time_once(generator, median, _options(task, 0, gamma))
+                    run = benchmark.time_once(generator, median, _options(task, 0, gamma))
                     found[draft][f"gamma {gamma}"] = {"calls": run.calls, "tokens": run.tokens}
             return found
 

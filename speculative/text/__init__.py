@@ -2,9 +2,9 @@
 
 import os
 
-from speculative.checkpoints.hub import ModelFiles, damaged
-from speculative.checkpoints.training_run import trainer_model
 from speculative.errors import Error
+from speculative.formats.hub import ModelFiles, damaged
+from speculative.formats.training_run import trainer_model
 from speculative.io.storage import is_remote, read_file
 from speculative.text.auto_tokenizer import file_tokenizer, folder_tokenizer
 from speculative.text.sentence_piece import SentencePiece

@@ -9,8 +9,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, cast
 
-from speculative.checkpoints.hub import Json, ModelFiles, damaged, read_json
 from speculative.errors import Error
+from speculative.formats.hub import Json, ModelFiles, damaged, read_json
 from speculative.text.huggingface import BYT5, HuggingFaceTokenizer
 from speculative.text.sentence_piece import parse_model
 from speculative.text.tokenizer import Tokenizer

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from speculative.drafters.ngram_table import NgramTable
-from speculative.profiling import timing
+from speculative.profiling import benchmark
 from tests import tiny
 
 
@@ -55,13 +55,13 @@ def test_an_output_that_cannot_be_written_is_refused_first(cli, folders, texts, 
 def test_tune_ranks_drafts_and_writes_a_config_that_generate_takes(
     cli, folders, texts, tmp_path, monkeypatch, drafting_pays
 ):
-    def counted(engine, batch, options, time_once=timing.time_once):
+    def counted(engine, batch, options, time_once=benchmark.time_once):
         """A clock that counts the target's calls, so that the winner is known."""
         found = time_once(engine, batch, options)
         price = 1 if drafting_pays or options.gamma == 0 else 9
         return found._replace(seconds=price * found.calls, prefill_seconds=0)
 
-    monkeypatch.setattr(timing, "time_once", counted)
+    monkeypatch.setattr(benchmark, "time_once", counted)
     output, table, chart = tmp_path / "tuned.gin", tmp_path / "all.csv", tmp_path / "all.png"
     run = cli(
         "tune", "--target", folders.t5, "--draft", "random", "--draft", folders.t5,

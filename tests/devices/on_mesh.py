@@ -6,7 +6,7 @@ import sys
 import jax
 
 import speculative
-from speculative.checkpoints.safetensors_file import MappedTensor as Tensor
+from speculative.formats.safetensors_file import MappedTensor as Tensor
 from speculative.options import Options
 from tests import tiny
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import speculative
-from speculative.distillation import teacher, trainer, training
-from speculative.distillation.run import writing_options
+from speculative.distillation import teacher, train_loop, train_step
+from speculative.distillation.pipeline import writing_options
 from speculative.drafters.registry import draft_configs
 from speculative.loading.target import Target
 from tests import processes, tiny
@@ -114,8 +114,8 @@ def test_a_stopped_run_resumes_and_its_figures_are_the_loop_s(
     cli, command, folders, load, monkeypatch
 ):
     folder, calls = command[-1], {"write": 0, "step": 0}
-    monkeypatch.setattr(training, "_PAUSE_SECONDS", 0)
-    monkeypatch.setattr(training, "_PAUSE_SHARE", 1)
+    monkeypatch.setattr(train_loop, "_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(train_loop, "_PAUSE_SHARE", 1)
 
     def stop_at(owner, name, number):
         real = getattr(owner, name)
@@ -129,7 +129,7 @@ def test_a_stopped_run_resumes_and_its_figures_are_the_loop_s(
         monkeypatch.setattr(owner, name, counted)
 
     stop_at(teacher.Teacher, "write", 2)
-    stop_at(trainer.Trainer, "step", 100)
+    stop_at(train_step.Trainer, "step", 100)
     assert cli(*command).status == 130
     assert "holds no draft yet" in cli("generate", *command[1:3], "--draft", folder, "a").err
     assert "whose max_new_tokens is 16" in cli(*command, "--max_new_tokens=9").err

@@ -8,7 +8,7 @@ import speculative
 from speculative.distillation import batches, scores
 from speculative.distillation.students import choose_student
 from speculative.distillation.teacher import Teacher
-from speculative.distillation.trainer import Objective, Trainer
+from speculative.distillation.train_step import Objective, Trainer
 from speculative.kernels import XlaBackend
 from speculative.loading.distilled import MANIFEST, DraftManifest
 from speculative.loading.names import open_checkpoint

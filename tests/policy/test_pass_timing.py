@@ -4,7 +4,7 @@ import collections
 
 import pytest
 
-from speculative.timing import fit_passes
+from speculative.cost_model.passes import fit_passes
 
 CALL, PADDING = 1e-4, 3e-5
 

@@ -13,7 +13,7 @@ from speculative.drafters.registry import parse_draft
 from speculative.engine.request import Prompt
 from speculative.generator import Generator
 from speculative.options import Options
-from speculative.policy import controller, timings
+from speculative.policy import controller, timing_cache
 from speculative.policy.strategies import PLAIN, Strategy
 
 
@@ -78,7 +78,7 @@ def test_a_draft_that_is_slower_than_it_claims_is_dropped_in_mid_output(folders)
 @pytest.mark.timed
 def test_passes_are_timed_once_on_a_machine(folders, load, monkeypatch):
     target = load(folders.llama, "none").target
-    first = timings.timed_passes(target)
-    monkeypatch.setattr(timings, "time_passes", None)
-    again = timings.timed_passes(target)
+    first = timing_cache.timed_passes(target)
+    monkeypatch.setattr(timing_cache, "time_passes", None)
+    again = timing_cache.timed_passes(target)
     assert 0 < again.decoding(1) == first.decoding(1) <= again.decoding(64) <= again.decoding(999)

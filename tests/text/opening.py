@@ -1,6 +1,6 @@
 import functools
 
-from speculative.checkpoints.hub import ModelFiles, read_json
+from speculative.formats.hub import ModelFiles, read_json
 from speculative.text import folder_tokenizer
 
 

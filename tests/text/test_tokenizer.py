@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import speculative
-from speculative.checkpoints.hub import ModelFiles
+from speculative.formats.hub import ModelFiles
 from speculative.text import read_tokenizer
 from tests import tiny
 from tests.text.opening import tokenizer_of

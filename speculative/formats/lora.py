@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from speculative.checkpoints.hub import Json
-from speculative.checkpoints.tensors import Index, LazyTensor, NamedTensors, Tensor, transposed
+from speculative.formats.hub import Json
+from speculative.formats.tensors import Index, LazyTensor, NamedTensors, Tensor, transposed
 
 # The settings that are followed, or that only concern training or say which tensors were saved.
 # PEFT keeps adding variants of LoRA, so any other setting that is switched on is refused.

@@ -167,8 +167,8 @@ def _fill(
     prompts: Iterator[Prompt],
     how: dict[str, Any],
 ) -> None:
-    from speculative.distillation.trainer import Objective, training_backend
-    from speculative.distillation.training import Training
+    from speculative.distillation.train_loop import Training
+    from speculative.distillation.train_step import Objective, training_backend
 
     seconds, devices = 60 * config.minutes, placement.Devices.of_this_job()
     backend = placement.choose(target.checkpoint.config, [], devices, **how)

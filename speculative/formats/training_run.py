@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from speculative.checkpoints.hub import CONFIG_FILES
 from speculative.errors import logger
+from speculative.formats.hub import CONFIG_FILES
 from speculative.io.storage import Folder
 
 

@@ -10,10 +10,10 @@ import ml_dtypes
 import xxhash
 from packaging.version import Version
 
-from speculative.checkpoints import safetensors_file
-from speculative.checkpoints.hub import ModelFiles, damaged, read_json
-from speculative.checkpoints.tensors import Tensor, in_memory
 from speculative.errors import Error, require_extra
+from speculative.formats import safetensors_file
+from speculative.formats.hub import ModelFiles, damaged, read_json
+from speculative.formats.tensors import Tensor, in_memory
 
 # In order of preference. An index lists the shards of a large model.
 MODEL_FILES = (

@@ -12,11 +12,11 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from speculative.checkpoints.tensors import Tensor
 from speculative.decoding import rows
 from speculative.distillation import scores
 from speculative.distillation.batches import TrainingBatch
 from speculative.distillation.students import Student
+from speculative.formats.tensors import Tensor
 from speculative.kernels import Backend, Partitioner, XlaBackend
 from speculative.loading import sharding
 from speculative.loading.distilled import output_columns, shortlisted

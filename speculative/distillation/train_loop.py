@@ -9,7 +9,7 @@ import numpy as np
 
 from speculative.distillation.batches import batches, choose_shapes, held_out_shapes
 from speculative.distillation.scores import Figures
-from speculative.distillation.trainer import Objective, Trainer
+from speculative.distillation.train_step import Objective, Trainer
 from speculative.distillation.vocabulary import fit_vocabulary
 from speculative.distillation.workspace import Workspace
 from speculative.errors import Error, logger

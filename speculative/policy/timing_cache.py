@@ -11,13 +11,13 @@ from typing import Any
 import jax
 
 from speculative import progress
+from speculative.cost_model.passes import TimedPasses, time_passes
 from speculative.hardware import host
 from speculative.io import cache
 from speculative.kernels import Backend
 from speculative.kernels.partitioning import from_first_host
 from speculative.models.model import LoadedModel
 from speculative.policy.trials import Trials
-from speculative.timing import TimedPasses, time_passes
 
 _DISK_BYTES = 1 << 24
 _SAVE_SECONDS = 10  # Between writes. The last is at the exit.

@@ -8,9 +8,9 @@ import ml_dtypes
 import numpy as np
 import safetensors
 
-from speculative.checkpoints.hub import damaged
-from speculative.checkpoints.tensors import Index
 from speculative.errors import Error
+from speculative.formats.hub import damaged
+from speculative.formats.tensors import Index
 
 _FLOAT_TYPES: dict[str, type] = {
     "F64": np.float64,

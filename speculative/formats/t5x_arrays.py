@@ -15,8 +15,8 @@ import tensorstore as ts
 import xxhash
 from flax import serialization, traverse_util
 
-from speculative.checkpoints.tensors import Index, LazyTensor, Tensor
 from speculative.errors import Error, first_line
+from speculative.formats.tensors import Index, LazyTensor, Tensor
 from speculative.io.storage import Folder, store_fault
 
 # For each parameter, its values, or the path of the zarr array that holds them.
