@@ -31,7 +31,7 @@ from speculative.loading.checkpoint import Checkpoint
 from speculative.loading.names import open_checkpoint
 from speculative.loading.target import Target
 from speculative.models.model import LoadedModel
-from speculative.options import Options
+from speculative.options import LoadOptions, Options
 from speculative.policy import defaults
 from speculative.profiling import benchmark, estimates
 from speculative.profiling.measures import measure_costs
@@ -59,7 +59,9 @@ def random_generator(
     others = [checkpoint.config for checkpoint in config.checkpoints]
     if jax.default_backend() == "cpu":
         kernels = "xla"  # The native kernels have no random weights, and no accelerator.
-    backend = placement.choose(source.checkpoint.config, others, devices, kernels, dtype)
+    backend = placement.choose(
+        source.checkpoint.config, others, devices, LoadOptions(kernels=kernels, dtype=dtype)
+    )
     return Generator(source, random_model(source.checkpoint, backend), [config], random_model)
 
 

@@ -10,9 +10,9 @@ import sys
 
 from bench import samples
 from bench.contenders import Contender, Worker
-from speculative.input_processor import InputProcessor
 from speculative.loading.target import Target
 from speculative.options import Options
+from speculative.processing.input_processor import InputProcessor
 
 _DOCUMENT_TOKENS = range(1000, 3001)
 _QUESTIONS = (

@@ -10,9 +10,9 @@ from typing import Any
 import speculative
 from bench import samples
 from bench.contenders import Contender, Worker
-from speculative.input_processor import InputProcessor
 from speculative.loading.target import Target
 from speculative.options import Options
+from speculative.processing.input_processor import InputProcessor
 
 _TOLERANCE = 1e-3
 _SUMMARIES = {"num_beams": 4, "length_penalty": 2.0, "early_stopping": True, "min_new_tokens": 29,

@@ -24,7 +24,7 @@ from speculative.functional import decode
 from speculative.generator import Generator, Input
 from speculative.models.config import SpecialTokens
 from speculative.options import Options
-from speculative.validation import require, require_whole
+from speculative.options.validation import require, require_whole
 
 _EOS = 1
 _SOURCE = (0, 2, 3, 0, 2, 2, 1)  # Gives a copy drafter text to match.

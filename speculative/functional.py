@@ -19,8 +19,8 @@ from speculative.generator import Generator
 from speculative.models.config import SpecialTokens
 from speculative.models.model import LoadedModel
 from speculative.options import DECLARATIONS, Options
+from speculative.options.validation import is_whole, require, require_whole
 from speculative.policy.policy import Policy
-from speculative.validation import is_whole, require, require_whole
 
 
 class Decoded(NamedTuple):

@@ -24,21 +24,21 @@ from speculative.engine.rules_builder import RulesBuilder
 from speculative.engine.scheduler import Models, Scheduler
 from speculative.engine.turns import alone_on_mesh
 from speculative.errors import Error
-from speculative.input_processor import InputProcessor
 from speculative.loading import placement
 from speculative.loading.checkpoint import Checkpoint
 from speculative.loading.target import Name, Target
 from speculative.models.model import LoadedModel
-from speculative.options import Options, check_placement
-from speculative.output_processor import OutputProcessor
+from speculative.options import DEFAULT_LOADING, LoadOptions, Options
+from speculative.options.validation import require_whole
 from speculative.policy import controller, defaults
 from speculative.policy.policy import Policy
 from speculative.policy.strategies import Workload
+from speculative.processing.input_processor import InputProcessor
+from speculative.processing.output_processor import OutputProcessor
+from speculative.processing.streams import Stream
 from speculative.results import Result, Score
-from speculative.streams import Stream
 from speculative.text.chat import ChatInput
 from speculative.text.tokenizer import Tokenizer
-from speculative.validation import require_whole
 
 Input = ChatInput | Sequence[int]  # Text, a conversation or token ids.
 
@@ -46,16 +46,7 @@ _SEED_STEP = 0x9E3779B1  # Keeps a generator's own seeds clear of the small ones
 _PREFIX_CACHE_SHARE = 1 / 8  # Of the memory that is free after loading.
 
 
-def load(
-    target: Name,
-    draft: Draft = "auto",
-    *,
-    kernels: str = "auto",
-    dtype: str | None = None,
-    vocabulary: Name | None = None,
-    revision: str | None = None,
-    model_parallel: int | None = None,
-) -> "Generator":
+def load(target: Name, draft: Draft = "auto", **options: Any) -> "Generator":
     """Loads a target and its drafter.
 
     Args:
@@ -63,27 +54,22 @@ def load(
         draft: The same, or "self", "copy", "random", "none", an n-gram file, "MODEL+copy", a
             cascade "A,B", a folder from `distill`, or a drafter object. "auto" chooses for the
             model and the device.
-        kernels: "auto", "native" (a CPU's), "cuda" (an NVIDIA GPU's) or "xla".
-        dtype: The target's precision: "float32" (default on a CPU or a T4), "bfloat16"
-            (elsewhere) or "int8".
-        vocabulary: A SentencePiece model, a tokenizer.json, or a Hugging Face name or folder, in
-            place of the target's own tokenizer.
-        revision: The target's branch, tag or commit on the hub.
-        model_parallel: How many devices share one copy of the target. Default: chosen to fit.
+        options: `kernels`, `dtype`, `vocabulary`, `revision` and the other fields of `LoadOptions`.
     """
-    how: dict[str, Any] = {"kernels": kernels, "dtype": dtype, "model_parallel": model_parallel}
-    check_placement(**how)
-    return next(load_generators(Target.open(target, vocabulary, revision), [draft], **how))
+    loading = LoadOptions.from_keywords(options)
+    return next(load_generators(Target.open(target, loading), [draft], loading))
 
 
-def load_generators(target: Target, drafts: Sequence[Draft], **how: Any) -> Iterator["Generator"]:
+def load_generators(
+    target: Target, drafts: Sequence[Draft], loading: LoadOptions = DEFAULT_LOADING
+) -> Iterator["Generator"]:
     """A generator for each draft, all sharing one copy of the target. Cheap checks come first."""
     named = [draft_configs(draft, target) for draft in drafts]
     configs = [config for configs in named for config in configs or ()]
     others = {each.name: each for config in configs for each in config.checkpoints}.values()
     checkpoint, devices = target.checkpoint, placement.Devices.of_this_job()
     other_configs = [other.config for other in others]
-    backend = placement.choose(checkpoint.config, other_configs, devices, **how)
+    backend = placement.choose(checkpoint.config, other_configs, devices, loading)
     for config in configs:  # A draft that does not suit the target says so when it is costed.
         config.estimate(ModelTiming(checkpoint.config, backend, bits=32))
     placement.require_room(checkpoint, other_configs, backend, devices)

@@ -10,16 +10,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from speculative import progress
 from speculative.engine.request import Prompt, Request
 from speculative.errors import Error, logger, require_extra
 from speculative.generator import load_generators
+from speculative.io import progress
 from speculative.loading.huggingface import HuggingFaceCheckpoint
 from speculative.loading.target import Target
-from speculative.options import DECLARATIONS, Options, check_placement, placement_of
+from speculative.options import DECLARATIONS, LOAD_DECLARATIONS, LoadOptions, Options
+from speculative.options.validation import require, require_whole, suggestion
 from speculative.text.chat import Conversation
 from speculative.text.tokenizer import SENTINEL
-from speculative.validation import require, require_whole, suggestion
 
 require_extra("lm-eval", "The back end for lm-evaluation-harness", "lm_eval")
 
@@ -35,13 +35,15 @@ from lm_eval.models.utils import (  # noqa: E402
     resolve_max_length,
 )
 
-_LOADING = ("target", "draft", "vocabulary", "revision", "kernels", "dtype", "model_parallel")
+_LOADING = ("target", "draft", *LOAD_DECLARATIONS)
 _DECODING = ("gamma", "draft_nodes", "verifier", "lenience", "seed", "generation_config")
 _PROMPTING = ("max_length", "add_bos_token", "chat_template_kwargs")
 _THINKING = ("enable_thinking", "think_end_token")
 _LANGUAGES = ("source_lang", "target_lang")
 _SAMPLING = ("top_k", "top_p", "min_p")
-_OUR_NAMES = {each.theirs: name for name, each in DECLARATIONS.items() if each.theirs}
+_OUR_NAMES = {
+    each.transformers_name: name for name, each in DECLARATIONS.items() if each.transformers_name
+}
 _DEFAULT_TOP_K = 50  # transformers'.
 _WINDOW = 256  # Pairs that are scored between two updates of the harness's cache.
 
@@ -74,7 +76,7 @@ class SpeculativeLM(TemplateLM):
         self._think_end = int(end) if isinstance(end, str) and end.isdecimal() else end
         self._has_dropped_system = False
 
-        target = Target.open(model_args["target"], *map(model_args.get, ("vocabulary", "revision")))
+        target = Target.open(model_args["target"], LoadOptions.among(model_args))
         if target.tokenizer is None:
             raise Error("The target has no tokenizer; name one with vocabulary.")
         self.tokenizer, config = target.tokenizer, target.checkpoint.config
@@ -85,7 +87,7 @@ class SpeculativeLM(TemplateLM):
         self.max_length = model_args.get("max_length", _context_length(target))
         require_whole("max_length", self.max_length, 1, config.max_positions)
         draft = model_args.get("draft", "auto")
-        (self.generator,) = load_generators(target, [draft], **placement_of(model_args))
+        (self.generator,) = load_generators(target, [draft], LoadOptions.among(model_args))
 
     @property
     def eot_token_id(self) -> int:
@@ -314,7 +316,7 @@ def _check_model_args(model_args: dict[str, Any]) -> None:
         raise Error(f"model_args has no {name}; {remedy}")
     if "target" not in model_args:
         raise Error("No target was named; add --model_args target=google/flan-t5-base.")
-    check_placement(**placement_of(model_args))
+    LoadOptions.among(model_args)
     for name in ("add_bos_token", "enable_thinking"):
         value = model_args.get(name)
         require(name, value, value in (None, True, False), "True or False")

@@ -6,10 +6,10 @@ import pytest
 
 import speculative
 from speculative import Error
-from speculative.input_processor import InputProcessor
 from speculative.loading.checkpoint import Checkpoint
 from speculative.loading.target import Target
 from speculative.options import MAX_ENCODER_INPUT, Options
+from speculative.processing.input_processor import InputProcessor
 from tests import tiny
 
 SAMPLED = {"temperature": 1.0, "max_new_tokens": 12}

@@ -7,7 +7,7 @@ import pytest
 
 import speculative
 from speculative import Error
-from speculative.generation_config import follow
+from speculative.loading.generation_config import follow
 from speculative.options import Options
 
 BEAMS = {"num_beams": 4, "length_penalty": 2.0, "early_stopping": True}

@@ -8,13 +8,10 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "speculative"
 # Each may import only those after it.
 LAYERS = [
-    "cli", "lm_eval", "distillation",
-    "reproduction", "evaluation", "profiling", "t5x", "exactness", "functional", "generator",
-    "streams", "input_processor", "output_processor", "engine", "policy", "drafters", "cost_model",
-    "loading", "models", "text", "formats", "kernels", "decoding", "hardware",
-    "generation_config", "io", "request_settings",
-    "results", "traces", "progress", "options", "validation", "theory",
-    "errors",
+    "cli", "lm_eval", "distillation", "reproduction", "evaluation", "runs", "profiling", "t5x",
+    "exactness", "functional", "generator", "processing", "engine", "policy", "drafters",
+    "cost_model", "loading", "models", "text", "formats", "kernels", "decoding", "hardware", "io",
+    "results", "traces", "options", "theory", "errors",
 ]  # fmt: skip
 
 

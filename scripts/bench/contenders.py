@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 from bench.samples import INPUT_TOKENS, is_entered
 from speculative import Error
 from speculative.hardware import host
-from speculative.input_processor import InputProcessor
 from speculative.io import cache
 from speculative.loading.target import Target
 from speculative.options import Options
+from speculative.processing.input_processor import InputProcessor
 
 _SCRIPTS = Path(__file__).parents[1]
 _FIRST_INPUT = "translate English to German: The house is wonderful."

@@ -12,9 +12,9 @@ from bench import samples
 from bench.report import Report, Tally, table
 from speculative.drafters.ngram_table import NgramTable
 from speculative.generator import Generator, load_generators
-from speculative.input_processor import InputProcessor
 from speculative.loading.target import Target
 from speculative.options import Options
+from speculative.processing.input_processor import InputProcessor
 
 TEMPERATURES = (0, 1)
 _CONTROLS = {"repetition_penalty": 1.2, "no_repeat_ngram_size": 3}

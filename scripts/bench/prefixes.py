@@ -9,8 +9,8 @@ from bench.contenders import Contender, Worker, started
 from bench.race import OURS
 from bench.report import Report, table
 from speculative import Error
-from speculative.input_processor import InputProcessor
 from speculative.loading.target import Target
+from speculative.processing.input_processor import InputProcessor
 
 _DOCUMENT_TOKENS, _NEW_TOKENS = 1500, 8
 _QUESTIONS = (

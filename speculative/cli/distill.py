@@ -18,7 +18,7 @@ from speculative.cli.inputs import open_inputs
 from speculative.distillation.config import DEFAULT_MINUTES, DistillConfig
 from speculative.errors import Error
 from speculative.evaluation.config import EvalConfig
-from speculative.options import Options, placement_of
+from speculative.options import LoadOptions, Options
 
 if TYPE_CHECKING:
     from speculative.loading.target import Target
@@ -64,15 +64,13 @@ def run(arguments: flags.Arguments) -> None:
     version = distillation.input_version(config)
     source = None if "task" in given else open_inputs(arguments, chat, version=version)
     load = calls["load"]
-    target = distillation.open_target(
-        config, load["target"], load.get("vocabulary"), load.get("revision")
-    )
+    target = distillation.open_target(config, load["target"], LoadOptions.among(load))
     options = distillation.writing_options(target, calls["generate"])
     if source is None:
         inputs = _of_task(given, target, options, version)
     else:
         inputs = ((f"Line {line}", each) for line, each in source.contents(target.tokenizer))
-    done = distillation.run(config, target, options, inputs, placement_of(load), began)
+    done = distillation.run(config, target, options, inputs, LoadOptions.among(load), began)
     print(json.dumps(done.to_json(), indent=1))
 
 
@@ -80,7 +78,7 @@ def _of_task(
     given: dict[str, Any], target: "Target", options: Options, version: int
 ) -> Iterator[tuple]:
     from speculative.evaluation import seqio_tasks
-    from speculative.input_processor import InputProcessor
+    from speculative.processing.input_processor import InputProcessor
 
     names = given.keys() & {*_OF_TASKS, "field", "prefix", "limit"}
     keywords: dict[str, Any] = {"split": "train"} | {name: given[name] for name in names}

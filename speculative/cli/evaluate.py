@@ -73,7 +73,7 @@ def run(arguments: flags.Arguments) -> None:
 def _evaluate(folder: "RunFolder", config: EvalConfig, calls: settings.Calls) -> "Json":
     from speculative.evaluation import provenance
     from speculative.evaluation.evaluator import Evaluator, Prediction
-    from speculative.input_processor import InputProcessor
+    from speculative.processing.input_processor import InputProcessor
 
     manifest = folder.read_manifest()
     config, given, reader = format_1.migrate_command(manifest, config, calls["generate"])

@@ -12,7 +12,7 @@ from absl import flags as absl_flags
 
 from speculative.errors import Error, excerpt
 from speculative.io.storage import is_remote
-from speculative.options import DECLARATIONS, Group, remedy_for
+from speculative.options import DECLARATIONS, LOAD_DECLARATIONS, Group, remedy_for
 
 
 class Flag(NamedTuple):
@@ -54,11 +54,11 @@ def switch(name: str, help: str) -> Flag:
 
 
 def of_options(*groups: Group) -> tuple[Flag, ...]:
-    """The flags of the decoding options in these groups."""
+    """The flags of the options in these groups."""
     kinds = {"whole": whole, "number": number, "texts": texts, "switch": switch}
     return tuple(
         kinds.get(option.domain.flag, text)(name, option.help)
-        for name, option in DECLARATIONS.items()
+        for name, option in (LOAD_DECLARATIONS | DECLARATIONS).items()
         if option.group in groups and option.domain.flag
     )
 
@@ -69,8 +69,7 @@ def without(group: Sequence[Flag], *names: str) -> tuple[Flag, ...]:
 
 TARGET = (
     text("target", "A Hugging Face name or folder, a T5X checkpoint, or a name like t5_11B."),
-    text("vocabulary", "A spiece.model, a tokenizer.json or a model, for another tokenizer."),
-    text("revision", "The target's branch, tag or commit on the hub. Default: its latest."),
+    *of_options("target"),
 )
 DRAFT = (
     text(
@@ -80,11 +79,7 @@ DRAFT = (
     ),
     *of_options("draft"),
 )
-HARDWARE = (
-    text("kernels", "auto (default), native, cuda or xla."),
-    text("dtype", "The target's precision: float32 (default on a CPU), bfloat16 or int8."),
-    whole("model_parallel", "Devices that share one copy of the target. Default: chosen to fit."),
-)
+HARDWARE = of_options("hardware")
 INPUT = (
     text("input", "Text, JSON, CSV, TSV, Parquet or SGML, compressed or not; - is standard input."),
     text("field", "The field or column that holds the text. a.b is a nested field."),

@@ -15,20 +15,20 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from rich.console import Console
 
-from speculative import progress
 from speculative.cli import display, flags, hosts, job, settings
 from speculative.cli.inputs import FIRST_WINDOW, LARGEST_WINDOW, open_inputs
 from speculative.cli.row_options import RowOptions, to_request
 from speculative.errors import Error, logger, one_line, printable
+from speculative.io import progress
 from speculative.io.inputs import Row
-from speculative.options import Options, placement_of
+from speculative.options import LoadOptions, Options
 from speculative.results import Result
 
 if TYPE_CHECKING:
     from speculative.engine.request import Request
     from speculative.generator import Generator
-    from speculative.output_processor import OutputProcessor
-    from speculative.streams import Stream
+    from speculative.processing.output_processor import OutputProcessor
+    from speculative.processing.streams import Stream
 
 FLAGS = (
     *flags.TARGET,
@@ -95,7 +95,7 @@ def run(arguments: flags.Arguments) -> None:
 
     from speculative.generator import load_generators
 
-    (generator,) = load_generators(target, [load.get("draft", "auto")], **placement_of(load))
+    (generator,) = load_generators(target, [load.get("draft", "auto")], LoadOptions.among(load))
     input_processor, outputs = generator.input_processor, generator.output_processor()
     summary, indices = display.Summary(), itertools.count()
     has_text = generator.tokenizer is not None
@@ -148,7 +148,7 @@ def _decode(
     compare: bool,
 ) -> Iterator[tuple[_Input, list[_Pair]]]:
     """The inputs in order. A blank input has no results, nor has one that Ctrl-C cut off."""
-    from speculative.streams import Stream
+    from speculative.processing.streams import Stream
 
     requests, waiting = [entry.request for entry in window if entry.request], iter(window)
     scheduler = generator.scheduler() if compare else generator.shared_scheduler

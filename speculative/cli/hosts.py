@@ -6,7 +6,7 @@ import sys
 
 from speculative.cli import flags
 from speculative.errors import Error, first_line
-from speculative.validation import require, require_whole
+from speculative.options.validation import require, require_whole
 
 FLAGS = (
     flags.text("coordinator", "For several hosts: auto on a TPU pod, else process 0's HOST:PORT."),

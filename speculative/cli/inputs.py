@@ -22,7 +22,7 @@ from speculative.io.inputs import (
 )
 from speculative.io.inputs.records import INPUT_VERSION, Content
 from speculative.options import Options
-from speculative.validation import require_whole
+from speculative.options.validation import require_whole
 
 if TYPE_CHECKING:
     from speculative.loading.target import Target
@@ -58,7 +58,7 @@ class Source(NamedTuple):
 
     def refuse_long_inputs(self, target: "Target", options: Options) -> None:
         """Before the weights load. Rereads the file only if an input may be over the limit."""
-        from speculative.input_processor import InputProcessor
+        from speculative.processing.input_processor import InputProcessor
 
         input_processor = InputProcessor.of(target)
         safe = input_processor.most_tokens(options) // 2  # Leaves room for a chat template.

@@ -6,14 +6,14 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from speculative import progress
 from speculative.cli import display, flags, settings
 from speculative.cli.inputs import FIRST_WINDOW, LARGEST_WINDOW, Source, open_inputs
 from speculative.cli.row_options import RowOptions, to_request
 from speculative.errors import Error, PartlyFailed, logger
+from speculative.io import progress
 from speculative.io.inputs import Row
 from speculative.io.storage import is_remote
-from speculative.options import Options, placement_of
+from speculative.options import LoadOptions, Options
 
 if TYPE_CHECKING:
     from speculative.engine.request import Request
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from speculative.evaluation.resuming import Json
     from speculative.generator import Generator
     from speculative.loading.target import Target
-    from speculative.output_processor import OutputProcessor
+    from speculative.processing.output_processor import OutputProcessor
 
 # A window is stored when all of its rows are done, so it is what a kill can cost. For each device
 # it has so many inputs or bytes at most, or so many batches of a size that the user gave.
@@ -142,7 +142,7 @@ class _Decoder:
     """Loads the weights when a row first needs them, so a finished or refused job never does."""
 
     def __init__(self, target: "Target", load: "Json", options: RowOptions, version: int) -> None:
-        from speculative.input_processor import InputProcessor
+        from speculative.processing.input_processor import InputProcessor
 
         self._target, self._load, self._options = target, load, options
         self._processor = InputProcessor.of(target, version)
@@ -153,7 +153,7 @@ class _Decoder:
         from speculative.generator import load_generators
 
         return next(
-            load_generators(self._target, [self._load["draft"]], **placement_of(self._load))
+            load_generators(self._target, [self._load["draft"]], LoadOptions.among(self._load))
         )
 
     @functools.cached_property

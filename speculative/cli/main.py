@@ -21,7 +21,7 @@ from speculative.errors import (
     printable,
     shortened,
 )
-from speculative.validation import suggestion
+from speculative.options.validation import suggestion
 
 COMMANDS = {
     "generate": "Decode text with a target and a drafter.",

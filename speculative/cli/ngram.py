@@ -9,11 +9,11 @@ not loaded. For example:
 
 from collections.abc import Iterator
 
-from speculative import progress
 from speculative.cli import flags, settings
 from speculative.cli.inputs import open_inputs
 from speculative.errors import Error, logger
-from speculative.validation import require
+from speculative.io import progress
+from speculative.options.validation import require
 
 FLAGS = (
     *flags.TARGET,
@@ -32,7 +32,7 @@ def run(arguments: flags.Arguments) -> None:
     source = open_inputs(arguments)
 
     from speculative.drafters.ngram_table import NgramTable
-    from speculative.input_processor import InputProcessor
+    from speculative.processing.input_processor import InputProcessor
 
     model, tokenizer = target = settings.open_target(load)
     if tokenizer is None:

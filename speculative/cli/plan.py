@@ -14,7 +14,7 @@ from typing import Any
 from speculative.cli import flags, settings
 from speculative.errors import Error, one_line, require_extra
 from speculative.hardware import gpus, tpus
-from speculative.validation import require
+from speculative.options.validation import require
 
 FLAGS = (
     *flags.without(flags.TARGET, "vocabulary"),

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from speculative.cli import flags, hosts
 from speculative.errors import Error, logger, require_extra
-from speculative.options import check_placement, placement_of
+from speculative.options import LoadOptions
+from speculative.options.validation import require, require_choice, require_whole, suggestion
 from speculative.reproduction.setting import (
     CHAT_DRAFTS,
     DIALOG,
@@ -23,7 +24,6 @@ from speculative.reproduction.setting import (
     SCALES,
     Measurement,
 )
-from speculative.validation import require, require_choice, require_whole, suggestion
 
 if TYPE_CHECKING:
     from speculative.evaluation.run_folder import RunFolder
@@ -107,10 +107,10 @@ def _resume(given: dict[str, Any], folder: "RunFolder", planned: set[Measurement
     for name in changes.keys() & {"draft", "chat_draft"}:
         changes[name] = tuple(map(pinned, changes[name]))
     scale = dataclasses.replace(usual, **changes, own_drafts=changes.get("draft", ()))
-    placement, vocabulary = placement_of(given), pinned(given.get("vocabulary"))
-    check_placement(**placement)
+    vocabulary = pinned(given.get("vocabulary"))
     revision = given.get("revision") or folder.revision_of(scale.target)
-    loader = Loader(scale, given | {"vocabulary": vocabulary, "revision": revision}, placement)
+    loading = LoadOptions.among(given | {"vocabulary": vocabulary, "revision": revision})
+    loader = Loader(scale, given, loading)
     # Sample sizes may change between runs: more pieces are measured, or fewer are used.
     identity = {name: getattr(scale, name) for name in ("target", "draft", "lm_target", "lm_draft")}
     identity |= {flag.name: given.get(flag.name) for flag in flags.HARDWARE}
@@ -121,7 +121,8 @@ def _resume(given: dict[str, Any], folder: "RunFolder", planned: set[Measurement
     models = loader.fingerprints(planned)
     records = folder.resume(identity | {"vocabulary": vocabulary}, {}, models, LoggedPiece)
     experiments = Experiments(loader, folder, records, planned)
-    about = {"device": provenance.device_name()} | placement | provenance.versions()
+    hardware = {flag.name: given[flag.name] for flag in flags.HARDWARE if flag.name in given}
+    about = {"device": provenance.device_name()} | hardware | provenance.versions()
     if folder.is_writer:  # `folder.write` would store run.json before any work is done.
         report.record_set_up(folder.folder, about)
     return experiments

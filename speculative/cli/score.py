@@ -13,12 +13,12 @@ import json
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from speculative import progress
 from speculative.cli import flags, hosts, settings
 from speculative.cli.inputs import LARGEST_WINDOW, Source, input_path, open_inputs
 from speculative.errors import Error
+from speculative.io import progress
 from speculative.io.inputs import Column, Row
-from speculative.options import Options, placement_of
+from speculative.options import LoadOptions, Options
 
 if TYPE_CHECKING:
     from speculative.engine.scoring import Pair
@@ -53,7 +53,7 @@ def run(arguments: flags.Arguments) -> None:
 
     from speculative.generator import load_generators
 
-    (generator,) = load_generators(target, ["none"], **placement_of(load))
+    (generator,) = load_generators(target, ["none"], LoadOptions.among(load))
 
     def pairs() -> Iterator[tuple[int, "Pair"]]:
         for line, (text, output), *_ in source.rows(generator.tokenizer):

@@ -1,6 +1,7 @@
 """Merges gin and flags. Gin's names are `load.*`, `generate.*` and `evaluate.*`."""
 
 import ast
+import dataclasses
 import io
 import logging
 import os
@@ -15,8 +16,8 @@ import gin
 from speculative.cli.flags import Arguments
 from speculative.errors import Error, first_line
 from speculative.io.storage import is_remote, read_file
-from speculative.options import DECLARATIONS, Options, check_placement, placement_of
-from speculative.validation import parse_literal, suggestion
+from speculative.options import DECLARATIONS, LoadOptions, Options
+from speculative.options.validation import parse_literal, suggestion
 
 if TYPE_CHECKING:
     from speculative.loading.target import Target
@@ -25,10 +26,7 @@ _PACKAGE = Path(__file__).parents[1]
 # A wheel has the configs inside the package, and a checkout beside it.
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
-LOAD_DEFAULTS = {
-    "target": None, "draft": "auto", "kernels": "auto", "dtype": None, "vocabulary": None,
-    "revision": None, "model_parallel": None,
-}  # fmt: skip
+LOAD_DEFAULTS = {"target": None, "draft": "auto"} | dataclasses.asdict(LoadOptions())
 _KEYWORDS = {
     "load": tuple(LOAD_DEFAULTS),
     "generate": tuple(DECLARATIONS),
@@ -61,7 +59,7 @@ def read(arguments: Arguments) -> Calls:
     if flags.get("lenience", 1) != 1 and "verifier" not in flags:
         calls["generate"].pop("verifier", None)  # --lenience implies the token verifier.
     Options.check_given(calls["generate"])
-    check_placement(**placement_of(calls["load"]))
+    LoadOptions.among(calls["load"])
     if "target" not in calls["load"]:
         raise Error("No target was named; add --target google-t5/t5-small, or a gin_file.")
     return calls
@@ -70,7 +68,7 @@ def read(arguments: Arguments) -> Calls:
 def open_target(load: dict[str, Any]) -> "Target":
     from speculative.loading.target import Target
 
-    return Target.open(load["target"], load.get("vocabulary"), load.get("revision"))
+    return Target.open(load["target"], LoadOptions.among(load))
 
 
 def open_pinned(

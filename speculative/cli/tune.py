@@ -17,8 +17,8 @@ from speculative.cli import flags, settings
 from speculative.cli.inputs import open_inputs
 from speculative.errors import Error, logger
 from speculative.io.storage import write_file
-from speculative.options import MAX_GAMMA, ONE_SEQUENCE, Options, placement_of
-from speculative.validation import require, require_choice, require_whole
+from speculative.options import MAX_GAMMA, ONE_SEQUENCE, LoadOptions, Options
+from speculative.options.validation import require, require_choice, require_whole
 
 if TYPE_CHECKING:
     from speculative.loading.target import Target
@@ -78,7 +78,7 @@ def run(arguments: flags.Arguments) -> None:
     if not inputs:
         raise Error("There is no text to tune on; give input a file with at least one line.")
     trials = []
-    for generator in load_candidates(target, drafts, **placement_of(load)):
+    for generator in load_candidates(target, drafts, LoadOptions.among(load)):
         for sweep in resolved:
             trials += (latest := tune(generator, inputs, sweep, repeats))
             print(*tuning_report.lines(latest), "", sep="\n", flush=True)

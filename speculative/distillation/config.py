@@ -5,7 +5,7 @@ import os
 
 from speculative.errors import Error, require_extra
 from speculative.io.storage import is_remote
-from speculative.validation import is_number, require
+from speculative.options.validation import is_number, require
 
 DEFAULT_MINUTES = 20
 _POSITIVE = "above 0, up to 1e30"

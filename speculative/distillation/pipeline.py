@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 
-from speculative import progress
 from speculative.distillation import writing
 from speculative.distillation.config import DEFAULT_MINUTES, DistillConfig
 from speculative.distillation.scores import GAMMA, Figures
@@ -22,12 +21,13 @@ from speculative.errors import Error, logger
 from speculative.evaluation import provenance, resuming
 from speculative.evaluation.run_folder import RunFolder
 from speculative.generator import Input, load_generators
-from speculative.input_processor import InputProcessor
+from speculative.io import progress
 from speculative.loading import placement
 from speculative.loading.distilled import DraftManifest
 from speculative.loading.names import pinned
 from speculative.loading.target import Name, Target, as_name
-from speculative.options import ONE_SEQUENCE, Options, check_placement
+from speculative.options import LOAD_DECLARATIONS, ONE_SEQUENCE, LoadOptions, Options
+from speculative.processing.input_processor import InputProcessor
 
 _WRITING_SHARE = 0.35  # Of the minutes, at most.
 _INPUT, _OUTPUT = 1024, 256  # The default limits, in tokens.
@@ -62,11 +62,6 @@ def distill(
     student: Name = "auto",
     minutes: float = DEFAULT_MINUTES,
     learning_rate: float | None = None,
-    kernels: str = "auto",
-    dtype: str | None = None,
-    vocabulary: Name | None = None,
-    revision: str | None = None,
-    model_parallel: int | None = None,
     **options: Any,
 ) -> Distilled:
     """Trains a draft on what the target writes for these inputs, and saves it in `output_dir`.
@@ -77,25 +72,24 @@ def distill(
         student: "sibling", "head", "auto" for either, or a small model of your own.
         minutes: The time for everything.
         learning_rate: As a share of each tensor's size. Default: the student's.
-        options: `generate`'s keywords, for the text that the target writes.
+        options: `load`'s keywords, and `generate`'s for the text that the target writes.
     """
     began, config = time.monotonic(), DistillConfig(output_dir, student, minutes, learning_rate)
-    how: dict[str, Any] = {"kernels": kernels, "dtype": dtype, "model_parallel": model_parallel}
-    check_placement(**how)
+    loading = LoadOptions.among(options)
+    keywords = {name: value for name, value in options.items() if name not in LOAD_DECLARATIONS}
     if isinstance(inputs, str | os.PathLike) or not isinstance(inputs, Iterable):
         raise Error("distill takes the inputs themselves; give a list, or the lines of a file.")
-    source = open_target(config, target, vocabulary, revision)
+    source = open_target(config, target, loading)
     labelled = ((f"Input {number}", given) for number, given in enumerate(inputs, 1))
-    return run(config, source, writing_options(source, options), labelled, how, began)
+    return run(config, source, writing_options(source, keywords), labelled, loading, began)
 
 
-def open_target(
-    config: DistillConfig, name: Name, vocabulary: Name | None, revision: str | None
-) -> Target:
+def open_target(config: DistillConfig, name: Name, loading: LoadOptions) -> Target:
     """A resumed run keeps the hub commit that it began with."""
     name = pinned(as_name("target", name))
     with RunFolder(os.fspath(config.output_dir), LOG) as folder:
-        return Target.open(name, vocabulary, revision or folder.revision_of(name))
+        revision = loading.revision or folder.revision_of(name)
+    return Target.open(name, dataclasses.replace(loading, revision=revision))
 
 
 def input_version(config: DistillConfig) -> int:
@@ -123,7 +117,7 @@ def run(
     target: Target,
     options: Options,
     inputs: Iterable[tuple[str, Any]],
-    how: dict[str, Any],
+    loading: LoadOptions,
     began: float,
 ) -> Distilled:
     """Each input comes with its label for messages. `how` has `load`'s keywords for placement."""
@@ -137,7 +131,7 @@ def run(
         if workspace.progress.is_finished:
             logger.info("%s is finished; to train again, name another output_dir.", folder.folder)
         else:
-            _fill(workspace, config, target, student, options, prompts, how)
+            _fill(workspace, config, target, student, options, prompts, loading)
         workspace.remove_work()
         return _report(workspace, student)
 
@@ -165,13 +159,13 @@ def _fill(
     student: Student,
     options: Options,
     prompts: Iterator[Prompt],
-    how: dict[str, Any],
+    loading: LoadOptions,
 ) -> None:
     from speculative.distillation.train_loop import Training
     from speculative.distillation.train_step import Objective, training_backend
 
     seconds, devices = 60 * config.minutes, placement.Devices.of_this_job()
-    backend = placement.choose(target.checkpoint.config, [], devices, **how)
+    backend = placement.choose(target.checkpoint.config, [], devices, loading)
     if workspace.progress.inputs:
         logger.info(
             "Resuming %s after %.1f min.", workspace.location, workspace.progress.seconds / 60
@@ -179,8 +173,8 @@ def _fill(
     if workspace.progress.writing_seconds is None:
         # With integer products, an int8 target writes nearly the same text over twice as fast.
         if backend.rounds_activations:
-            how = how | {"dtype": how.get("dtype") or "int8"}
-        _write(workspace, target, student, options, prompts, how, seconds)
+            loading = dataclasses.replace(loading, dtype=loading.dtype or "int8")
+        _write(workspace, target, student, options, prompts, loading, seconds)
     objective = Objective(student, training_backend(student.config, backend), options.temperature)
     with _timed_bar(f"Training {student.name}", workspace, seconds) as show:
         training = Training(objective, target.checkpoint, workspace, seconds)
@@ -198,10 +192,10 @@ def _write(
     student: Student,
     options: Options,
     prompts: Iterator[Prompt],
-    how: dict[str, Any],
+    loading: LoadOptions,
     seconds: float,
 ) -> None:
-    teacher = Teacher(next(load_generators(target, [None], **how)), options, student.state_layers)
+    teacher = Teacher(next(load_generators(target, [None], loading)), options, student.state_layers)
     began = 0 if workspace.progress.inputs else workspace.seconds  # Loading may have been slow.
     deadline = began + _WRITING_SHARE * (seconds - began)
     with _timed_bar("Writing examples", workspace, deadline) as show:

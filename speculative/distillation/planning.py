@@ -26,7 +26,7 @@ def plan_training(
     """For the largest batch and vocabulary. The target has left the devices by then."""
     student, target = choose_student(name, Target(work.target, None)), work.target.config
     planned = placement.Devices(devices, chip.memory // chip.devices, present=False)
-    backend = placement.choose(target, [], planned, **work.placement)
+    backend = placement.choose(target, [], planned, work.loading)
     objective = Objective(student, training_backend(student.config, backend), 0.0)
 
     def abstract(shape: Sequence[int], name: str = "", dtype: Any = np.float32) -> Any:

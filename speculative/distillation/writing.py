@@ -9,8 +9,8 @@ from speculative.distillation.teacher import Teacher
 from speculative.distillation.workspace import Workspace
 from speculative.engine.request import Prompt
 from speculative.errors import Error
-from speculative.input_processor import InputProcessor
 from speculative.options import Options
+from speculative.processing.input_processor import InputProcessor
 from speculative.text.chat import as_question
 
 FEWEST_INPUTS = 20

@@ -8,9 +8,10 @@ from collections.abc import Callable, Hashable
 import jax
 from jaxtyping import PyTree
 
-from speculative import kernels, progress
+from speculative import kernels
 from speculative.engine import saved_programs
 from speculative.hardware import host
+from speculative.io import progress
 from speculative.kernels import Backend
 from speculative.kernels.partitioning import wait_for_other_hosts
 

@@ -10,10 +10,10 @@ from speculative.errors import Error
 from speculative.evaluation import metrics, spec_bench
 from speculative.evaluation.tasks import TASKS, Dataset, ExampleReader, Task
 from speculative.options import Options
-from speculative.validation import require, require_choice, require_whole, suggestion
+from speculative.options.validation import require, require_choice, require_whole, suggestion
 
 if TYPE_CHECKING:
-    from speculative.input_processor import InputProcessor
+    from speculative.processing.input_processor import InputProcessor
 
 _LISTS = ("module_import", "references", "metric")
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import pydantic
 
-from speculative import progress, theory
+from speculative import theory
 from speculative.engine.request import Prompt
 from speculative.errors import Error, logger
 from speculative.evaluation import figures, provenance, spec_bench
@@ -14,8 +14,9 @@ from speculative.evaluation.resuming import Count, Json, NonNegative, Positive
 from speculative.evaluation.run_folder import RunFolder
 from speculative.evaluation.tasks import Dataset
 from speculative.generator import Generator, load_generators
+from speculative.io import progress
 from speculative.loading.target import Target
-from speculative.options import Options, placement_of
+from speculative.options import LoadOptions, Options
 from speculative.profiling import intervals
 from speculative.profiling.alpha import estimate_alpha
 from speculative.profiling.measures import measure_costs
@@ -75,7 +76,7 @@ class Evaluator:
         if not missing and (stored := folder.read_json("metrics.json", ModelMetrics)):
             return self._summarize(metrics, stored)
 
-        (generator,) = load_generators(target, [draft], **placement_of(load))
+        (generator,) = load_generators(target, [draft], LoadOptions.among(load))
         if draft == "auto":  # One draft serves every batch, so that α and the timings describe it.
             first = generator.first_batch(self._prompts[: self._batch_size], self._options)
             generator = generator.with_draft(first.draft)

@@ -12,8 +12,8 @@ import numpy as np
 import regex
 
 from speculative.errors import Error, excerpt, first_line
+from speculative.options.validation import require_choice
 from speculative.profiling import intervals
-from speculative.validation import require_choice
 
 if TYPE_CHECKING:
     from sacrebleu.metrics.base import Metric as SacrebleuMetric

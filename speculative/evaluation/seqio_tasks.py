@@ -14,10 +14,10 @@ import numpy as np
 
 from speculative.errors import Error, first_line, logger, require_extra
 from speculative.evaluation.tasks import TASKS, Dataset, Example, ExampleReader
-from speculative.input_processor import InputProcessor
 from speculative.io.storage import Folder
 from speculative.options import MAX_ENCODER_INPUT, Options
-from speculative.validation import suggestion
+from speculative.options.validation import suggestion
+from speculative.processing.input_processor import InputProcessor
 
 if TYPE_CHECKING:
     import seqio

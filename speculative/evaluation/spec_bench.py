@@ -9,12 +9,12 @@ from speculative.errors import Error
 from speculative.evaluation.tasks import Dataset, Example, grouped
 from speculative.io.inputs import Column, ReadOptions, Row, read_rows
 from speculative.options import Options
-from speculative.validation import is_text
+from speculative.options.validation import is_text
 
 if TYPE_CHECKING:
     from speculative.engine.request import Prompt
     from speculative.evaluation.config import EvalConfig
-    from speculative.input_processor import InputProcessor
+    from speculative.processing.input_processor import InputProcessor
 
 NAME = "spec_bench"
 # The benchmark's own settings, which win over a generation config.

@@ -21,7 +21,7 @@ from speculative.options import Options
 if TYPE_CHECKING:
     from speculative.engine.request import Prompt
     from speculative.evaluation.config import EvalConfig
-    from speculative.input_processor import InputProcessor
+    from speculative.processing.input_processor import InputProcessor
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ import re
 from typing import TYPE_CHECKING, NamedTuple
 
 from speculative.errors import Error
-from speculative.validation import require, suggestion
+from speculative.options.validation import require, suggestion
 
 if TYPE_CHECKING:
     import jax

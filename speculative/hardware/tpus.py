@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from speculative.errors import Error
-from speculative.validation import suggestion
+from speculative.options.validation import suggestion
 
 if TYPE_CHECKING:
     import jax

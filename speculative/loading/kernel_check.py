@@ -11,11 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from speculative import progress
 from speculative.decoding import trees
 from speculative.decoding.protocols import Inputs, Tree
 from speculative.errors import Error, first_line, is_out_of_memory
-from speculative.io import cache
+from speculative.io import cache, progress
 from speculative.kernels import Backend
 from speculative.kernels.cuda import toolchain
 from speculative.loading.random_weights import random_model

@@ -12,8 +12,7 @@ from speculative.loading.checkpoint import Checkpoint
 from speculative.loading.huggingface import HuggingFaceCheckpoint
 from speculative.loading.t5x import T5xCheckpoint
 from speculative.models.t5 import T5X_CHECKPOINTS
-from speculative.options import DTYPES, KERNELS
-from speculative.validation import suggestion
+from speculative.options.validation import suggestion
 
 T = TypeVar("T")
 

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from speculative import kernels, progress
+from speculative import kernels
 from speculative.errors import Error
 from speculative.formats.tensors import Index, Tensor
+from speculative.io import progress
 from speculative.kernels import Backend, Matrix
 from speculative.kernels.native.packing import is_bfloat16
 from speculative.loading.sharding import float_dtype

@@ -13,9 +13,10 @@ from jax.sharding import AxisType, Mesh
 from speculative.errors import Error
 from speculative.hardware import gpus, host
 from speculative.kernels import Backend, Partitioner, choose_backend
-from speculative.loading import kernel_check, sharding
+from speculative.loading import hosts, kernel_check, sharding
 from speculative.loading.checkpoint import Checkpoint
 from speculative.models.config import ModelConfig
+from speculative.options import DEFAULT_LOADING, LoadOptions
 
 _WEIGHTS_SHARE = 0.75  # Of a device's memory, by default. Caches and activations need the rest.
 _REMEDIES = {"float32": "dtype bfloat16", "bfloat16": "dtype int8", "int8": "more devices"}
@@ -30,7 +31,8 @@ class Devices(NamedTuple):
     def of_this_job(cls) -> "Devices":
         stats = jax.local_devices()[0].memory_stats() or {}
         shared = host.memory_bytes() / jax.local_device_count()
-        return cls(jax.devices(), stats.get("bytes_limit", shared))
+        # Hosts of unlike memory must still choose the same mesh.
+        return cls(jax.devices(), min(hosts.from_every_host(stats.get("bytes_limit", shared))))
 
 
 def free_bytes() -> float:
@@ -48,12 +50,11 @@ def choose(
     target: ModelConfig,
     drafts: Sequence[ModelConfig],
     devices: Devices,
-    kernels: str = "auto",
-    dtype: str | None = None,
-    model_parallel: int | None = None,
+    loading: LoadOptions = DEFAULT_LOADING,
 ) -> Backend:
     """The target's back end. By default it is split as far as is faster, or as memory needs."""
     count, device = len(devices.all), devices.all[0]
+    kernels, dtype, model_parallel = loading.kernels, loading.dtype, loading.model_parallel
     divisors = [parts for parts in range(1, count + 1) if count % parts == 0]
     if model_parallel not in (None, *divisors):
         raise Error(

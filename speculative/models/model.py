@@ -18,7 +18,7 @@ from speculative.models import parameters
 from speculative.models.config import ModelCache, ModelConfig, SpecialTokens
 from speculative.models.layers import as_float32
 from speculative.models.parameters import EMBEDDING, OUTPUT, OUTPUT_COLUMNS, Params, quantized_bits
-from speculative.validation import is_whole, require
+from speculative.options.validation import is_whole, require
 
 PREFILL_CHUNK = 256  # Prompt tokens in one pass, which bounds the memory needed.
 # Reading a draft's output matrix would be most of its step with mT5's 250,000 tokens. Their ids

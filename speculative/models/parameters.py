@@ -10,7 +10,7 @@ import numpy as np
 
 from speculative.errors import Error
 from speculative.kernels import Backend
-from speculative.validation import suggestion
+from speculative.options.validation import suggestion
 
 EMBEDDING, OUTPUT = "token_embedder/embedding", "decoder/logits_dense/kernel"
 # Only some families have these.

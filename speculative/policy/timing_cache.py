@@ -10,10 +10,9 @@ from typing import Any
 
 import jax
 
-from speculative import progress
 from speculative.cost_model.passes import TimedPasses, time_passes
 from speculative.hardware import host
-from speculative.io import cache
+from speculative.io import cache, progress
 from speculative.kernels import Backend
 from speculative.kernels.partitioning import from_first_host
 from speculative.models.model import LoadedModel

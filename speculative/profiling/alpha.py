@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from speculative import progress
 from speculative.decoding import loop
 from speculative.decoding.acceptance import OverlapDecoder
 from speculative.decoding.rules import Rules
 from speculative.engine.request import Prompt
 from speculative.generator import Generator
+from speculative.io import progress
 from speculative.options import Options
 from speculative.policy.controller import Controller
 from speculative.profiling import intervals

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import jax
 
-from speculative import generation_config, theory
+from speculative import theory
 from speculative.cost_model.passes import ModelTiming
 from speculative.decoding.costs import DEFAULT_ALPHA
 from speculative.decoding.protocols import cost_of
@@ -15,13 +15,13 @@ from speculative.engine.request import Prompt
 from speculative.errors import is_out_of_memory
 from speculative.generator import Generator
 from speculative.hardware import gpus, tpus
-from speculative.loading import placement, sharding
+from speculative.loading import generation_config, placement, sharding
 from speculative.loading.checkpoint import Checkpoint
 from speculative.loading.names import open_checkpoint
 from speculative.loading.placement import Devices
 from speculative.loading.target import Target, as_name
 from speculative.models.model import device_bytes
-from speculative.options import Options, placement_of
+from speculative.options import LoadOptions, Options
 from speculative.policy import defaults
 from speculative.profiling import estimates, hlo
 
@@ -33,7 +33,7 @@ _DEFAULT_LENGTHS = {"max_input_tokens": 512, "max_new_tokens": 256}
 class PlanSettings(NamedTuple):
     target: Checkpoint
     draft: Draft
-    placement: dict[str, Any]
+    loading: LoadOptions
     options: Options
 
     @classmethod
@@ -45,14 +45,14 @@ class PlanSettings(NamedTuple):
             given, target.generation_config, target.config.has_encoder
         )
         options = dataclasses.replace(options, batch_size=options.batch_size or 1)
-        return cls(target, load.get("draft", "auto"), placement_of(load), options)
+        return cls(target, load.get("draft", "auto"), LoadOptions.among(load), options)
 
     def abstract(self, devices: Devices) -> tuple[Generator, list[Prompt]]:
         """A generator whose weights are only shapes, and a full batch of the longest inputs."""
         source, config = Target(self.target, None), self.target.config
         drafts = named = draft_configs(self.draft, source)
         others = [each.config for draft in named or () for each in draft.checkpoints]
-        backend = placement.choose(config, others, devices, **self.placement)
+        backend = placement.choose(config, others, devices, self.loading)
         model = self.target.abstract(backend)
         if drafts is None:
             free = devices.memory - sharding.bytes_per_device(config, backend)
@@ -76,9 +76,9 @@ def plan_tpu(tpu: tpus.Slice, work: PlanSettings, alpha: float | None) -> Report
     estimate = _estimate(tpu.chip, generator, prompts, work.options, alpha, report["fits"])
     report = {"tpu": tpu.name} | report | {"estimate": estimate}
     if not report["fits"]:
-        any_mesh = work._replace(placement=work.placement | {"model_parallel": None})
+        any_mesh = work._replace(loading=dataclasses.replace(work.loading, model_parallel=None))
         larger = (s for s in tpus.SLICES if s.family == tpu.family and s.chips >= tpu.chips)
-        untried = (s for s in larger if s != tpu or work.placement.get("model_parallel"))
+        untried = (s for s in larger if s != tpu or work.loading.model_parallel)
         fitting = (s.name for s in untried if _fit(s.chip, tpus.devices(s), any_mesh)[0]["fits"])
         report["smallest_slice"] = next(fitting, None)
     return report

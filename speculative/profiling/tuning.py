@@ -2,14 +2,15 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from speculative import progress, theory
+from speculative import theory
 from speculative.engine.request import Prompt
 from speculative.generator import Generator, Input, load_generators
+from speculative.io import progress
 from speculative.loading import placement
 from speculative.loading.target import Target
-from speculative.options import Options
+from speculative.options import LoadOptions, Options
 from speculative.policy import defaults
 from speculative.profiling import intervals
 from speculative.profiling.alpha import estimate_alpha
@@ -37,10 +38,12 @@ class Trial(NamedTuple):
         return chosen if isinstance(chosen, str) else getattr(chosen, "__name__", "own")
 
 
-def load_candidates(target: Target, drafts: Sequence[str], **how: Any) -> Iterator[Generator]:
+def load_candidates(
+    target: Target, drafts: Sequence[str], loading: LoadOptions
+) -> Iterator[Generator]:
     """A generator for each draft. `auto` stands for each of the default's candidates."""
     named = [draft for draft in drafts if draft != "auto"]
-    generators = load_generators(target, ["none", *named], **how)
+    generators = load_generators(target, ["none", *named], loading)
     plain = next(generators)
     yield from generators
     if "auto" in drafts:

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import pydantic
 
-from speculative import progress
 from speculative.engine.request import Prompt
 from speculative.evaluation import provenance, tasks
 from speculative.evaluation.resuming import Count, Json, NonNegative, Positive, validate
 from speculative.evaluation.run_folder import RunFolder
+from speculative.io import progress
 from speculative.options import Options
 from speculative.profiling import benchmark, intervals
 from speculative.profiling.alpha import Overlap, measure_overlaps

@@ -15,9 +15,9 @@ from speculative.evaluation.config import EvalConfig
 from speculative.evaluation.resuming import Fingerprints, Json
 from speculative.evaluation.tasks import Dataset, Example
 from speculative.generator import Generator, load_generators
-from speculative.input_processor import InputProcessor
 from speculative.loading.target import Target
-from speculative.options import Options
+from speculative.options import LoadOptions, Options
+from speculative.processing.input_processor import InputProcessor
 from speculative.reproduction.setting import (
     DIALOG,
     FILE_FLAGS,
@@ -36,9 +36,9 @@ _MAX_EXAMPLES = 6000  # Bounds the time to tokenize a task's data.
 class Loader:
     """Half of a task's examples are decoded, and n-grams are counted on the other half."""
 
-    def __init__(self, scale: Scale, flags: Json, placement: Json) -> None:
-        """`flags` name the data, and the main target's vocabulary and revision."""
-        self.scale, self._flags, self._placement = scale, flags, placement
+    def __init__(self, scale: Scale, flags: Json, loading: LoadOptions) -> None:
+        """`flags` name the data. Only the main target gets `loading`'s vocabulary and revision."""
+        self.scale, self._flags, self._loading = scale, flags, loading
         self._target = functools.cache(self._open_target)
         self.dataset = functools.cache(self._read_dataset)
         self._loaded: dict[tuple[str, ...], list[Generator]] = {}  # One target at a time.
@@ -85,7 +85,7 @@ class Loader:
         target, names = self.scale.target_of(task), list(dict.fromkeys(drafts))
         if (key := (target, *names)) not in self._loaded:
             self._loaded.clear()
-            self._loaded[key] = [*load_generators(self._target(target), names, **self._placement)]
+            self._loaded[key] = [*load_generators(self._target(target), names, self._loading)]
         return [self._loaded[key][names.index(draft)] for draft in drafts]
 
     def generators_with_ngrams(self, task: str) -> list[Generator]:
@@ -104,7 +104,7 @@ class Loader:
     def _open_target(self, name: str) -> Target:
         if name != self.scale.target:
             return Target.open(name)
-        return Target.open(name, self._flags["vocabulary"], self._flags["revision"])
+        return Target.open(name, self._loading)
 
     def _read_dataset(self, task: str) -> Dataset:
         processor = InputProcessor.of(self._target(self.scale.target_of(task)))

@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
-from speculative import progress
 from speculative.cli import inputs, main
 from speculative.engine.scheduler import Scheduler
+from speculative.io import progress
 from tests import processes
 
 

@@ -9,9 +9,9 @@ from speculative import Error
 from speculative.evaluation import format_1
 from speculative.evaluation.config import EvalConfig
 from speculative.evaluation.run_folder import RunFolder
-from speculative.input_processor import InputProcessor
 from speculative.loading.target import Target
 from speculative.options import Options
+from speculative.processing.input_processor import InputProcessor
 from tests import tiny
 from tests.processes import ROOT
 

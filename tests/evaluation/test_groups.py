@@ -8,9 +8,9 @@ import pytest
 
 from speculative.evaluation import figures
 from speculative.evaluation.config import EvalConfig
-from speculative.input_processor import InputProcessor
 from speculative.loading.target import Target
 from speculative.options import Options
+from speculative.processing.input_processor import InputProcessor
 from speculative.traces import Block
 from tests import tiny
 

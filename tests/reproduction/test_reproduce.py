@@ -5,7 +5,8 @@ import shutil
 
 import pytest
 
-from speculative import progress, theory
+from speculative import theory
+from speculative.io import progress
 from speculative.io.storage import Folder
 from speculative.reproduction import loader, report
 from speculative.reproduction.setting import METHODS, published

@@ -4,9 +4,9 @@ import pytest
 
 import speculative
 from speculative.distillation import writing
-from speculative.input_processor import InputProcessor
 from speculative.models.registry import read_config
 from speculative.options import Options
+from speculative.processing.input_processor import InputProcessor
 from speculative.text.chat import Conversation
 from tests.text.opening import tokenizer_of
 

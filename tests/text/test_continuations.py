@@ -7,9 +7,9 @@ from dataclasses import replace
 import pytest
 
 import speculative
-from speculative.input_processor import InputProcessor
 from speculative.loading.target import Target
 from speculative.options import Options
+from speculative.processing.input_processor import InputProcessor
 from speculative.text import read_tokenizer
 from tests import tiny
 

@@ -6,9 +6,9 @@ import pytest
 import sentencepiece
 
 from speculative import Error
-from speculative.input_processor import InputProcessor
 from speculative.loading.target import Target
 from speculative.options import Options
+from speculative.processing.input_processor import InputProcessor
 from tests import tiny
 
 TEXT, ANSWER, EOS = "the quick brown fox", "a lazy dog", 2

@@ -21,7 +21,7 @@ from speculative.io.inputs import sgml, tables
 from speculative.io.inputs.records import Content, Fields, ReadOptions, Row, too_long
 from speculative.io.inputs.text import TextFile
 from speculative.io.storage import is_remote, read_file
-from speculative.validation import require_choice
+from speculative.options.validation import require_choice
 
 _STANDARD_INPUT = "-"
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}

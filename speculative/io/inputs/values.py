@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import cast
 
-from speculative import request_settings
 from speculative.errors import Error, excerpt
 from speculative.io.inputs.records import (
     Content,
@@ -13,6 +12,7 @@ from speculative.io.inputs.records import (
     field_error,
     matching_names,
 )
+from speculative.processing import request_settings
 
 _LISTED_DEPTH = 4  # Levels of nested fields that an error message lists.
 REQUEST_INPUTS = ("messages", "prompt")  # An object whose input has such a name is a request.

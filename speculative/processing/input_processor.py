@@ -11,6 +11,7 @@ from speculative.io.inputs.records import INPUT_VERSION
 from speculative.loading.target import Target
 from speculative.models.config import ModelConfig, SpecialTokens
 from speculative.options import CONTINUATION_TOKENS, MAX_ENCODER_INPUT, Options
+from speculative.options.validation import is_whole
 from speculative.text.chat import (
     Conversation,
     common_prefix_length,
@@ -19,7 +20,6 @@ from speculative.text.chat import (
 )
 from speculative.text.languages import Languages
 from speculative.text.tokenizer import Tokenizer
-from speculative.validation import is_whole
 
 Parsed: TypeAlias = Conversation | str | list[int]
 

@@ -8,7 +8,7 @@ from typing import Any
 from speculative.errors import Error, first_line
 from speculative.io.storage import read_file
 from speculative.options import DECLARATIONS, Group, Inherited, Options
-from speculative.validation import is_whole, require
+from speculative.options.validation import is_whole, require
 
 Values = Mapping[str, Any]
 
@@ -105,7 +105,11 @@ def _strategy(values: Values, given: Values, has_beams: bool, is_named: bool) ->
 def _translated(values: Values, *groups: Group) -> dict[str, Any]:
     """The file's settings for the options in these groups, by our names."""
     options = ((name, each) for name, each in DECLARATIONS.items() if each.group in groups)
-    return {name: values[str(each.theirs)] for name, each in options if each.theirs in values}
+    return {
+        name: values[str(each.transformers_name)]
+        for name, each in options
+        if each.transformers_name in values
+    }
 
 
 def _bad_words(values: Values, given: Sequence | None = None) -> list:

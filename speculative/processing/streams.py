@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from speculative.engine.request import Request
 from speculative.engine.scheduler import Scheduler
 from speculative.errors import Error
-from speculative.output_processor import OutputProcessor
+from speculative.processing.output_processor import OutputProcessor
 from speculative.results import Result
 
 

@@ -1,16 +1,13 @@
-"""The options of loading and decoding, checked before anything heavy is imported.
-
-A decoding option is declared once, as a field of `Options`. Its flag, help, gin name, check and
-name in transformers follow from that.
-"""
+"""The options of decoding. Each is one field of `Options`."""
 
 import dataclasses
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from speculative.errors import Error
-from speculative.validation import (
+from speculative.options.declarations import check_fields, declarations_of, option
+from speculative.options.validation import (
     SWITCH,
     Domain,
     is_text,
@@ -18,15 +15,11 @@ from speculative.validation import (
     number,
     one_of,
     require,
-    require_choice,
-    require_whole,
     suggestion,
     whole,
 )
 
 VERIFIERS = ("coupled", "token", "block", "rejection")
-KERNELS = ("auto", "native", "cuda", "xla")
-DTYPES = ("float32", "bfloat16", "int8")
 MAX_GAMMA = 64
 MAX_BEAMS = 256
 MAX_DRAFT_NODES = 255
@@ -42,21 +35,6 @@ _NOT_FOR_TEMPLATES = {
     "return_assistant_tokens_mask", "return_dict", "return_tensors", "sanitize_control_tokens",
     "tokenize", "tokenizer_kwargs", "truncation",
 }  # fmt: skip
-
-
-def placement_of(load: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of `load`'s keywords that say where the weights go."""
-    return {name: load[name] for name in ("kernels", "dtype", "model_parallel") if name in load}
-
-
-def check_placement(
-    kernels: str = "auto", dtype: str | None = None, model_parallel: int | None = None
-) -> None:
-    require_choice("kernels", kernels, KERNELS)
-    if dtype is not None:
-        require_choice("dtype", dtype, DTYPES)
-    if model_parallel is not None:
-        require_whole("model_parallel", model_parallel, 1)
 
 
 class SamplingParams(NamedTuple):
@@ -79,25 +57,6 @@ class Inherited(NamedTuple):
     min_length: int = 0
 
 
-Group = Literal["draft", "sampling", "controls", "sizes", "beams", "prompt", "output", "config"]
-
-
-class Declaration(NamedTuple):
-    group: Group  # A command takes whole groups as its flags.
-    domain: Domain  # Of each item, for a list.
-    help: str
-    theirs: str | None = None  # Its name in transformers' generation config, where it has one.
-    per_request: bool = False  # Whether the requests of one batch may differ in it.
-    needs_text: bool = False  # Then `speculative.decode`, which works on ids, does not take it.
-
-
-def _option(default: Any, *declaration: Any, **properties: Any) -> Any:
-    """An option whose default is None also takes None, and one with a tuple takes a list."""
-    return dataclasses.field(
-        default=default, metadata={"": Declaration(*declaration, **properties)}
-    )
-
-
 _SHARE = number(lambda value: 0 < value <= 1, "above 0 and at most 1")
 _LANGUAGE = Domain("text", is_text, "a language's code")
 
@@ -115,138 +74,136 @@ def _is_json_object(value: object) -> bool:
 class Options:
     """The keywords of `Generator.generate`."""
 
-    gamma: int | str = _option(
+    gamma: int | str = option(
         "auto", "draft",
         Domain("literal", lambda value: value == "auto" or is_whole(value, 0, MAX_GAMMA),
                f"auto or a whole number from 0 to {MAX_GAMMA}"),
         "Tokens drafted for each call of the target, or auto (default).",
     )  # fmt: skip
-    draft_nodes: int | None = _option(
+    draft_nodes: int | None = option(
         None, "draft", whole(0, MAX_DRAFT_NODES),
         "The size of a draft tree; 0 is a chain. Default: chosen for the device.",
     )  # fmt: skip
 
-    temperature: float = _option(
+    temperature: float = option(
         0.0, "sampling", number(lambda value: value >= 0, "0 (greedy) or more, up to 1e30"),
-        "Default 0: greedy.", theirs="temperature", per_request=True,
+        "Default 0: greedy.", transformers_name="temperature", per_request=True,
     )  # fmt: skip
-    top_k: int | None = _option(
+    top_k: int | None = option(
         None, "sampling", whole(0), "Sample among the k likeliest tokens. Default: all.",
-        theirs="top_k", per_request=True,
+        transformers_name="top_k", per_request=True,
     )  # fmt: skip
-    top_p: float | None = _option(
+    top_p: float | None = option(
         None, "sampling", _SHARE,
         "Sample among the likeliest tokens that hold this much. Default: all.",
-        theirs="top_p", per_request=True,
+        transformers_name="top_p", per_request=True,
     )  # fmt: skip
-    min_p: float | None = _option(
+    min_p: float | None = option(
         None, "sampling", number(lambda value: 0 <= value <= 1, "0 to 1"),
         "Sample among tokens with this share of the top probability. Default: all.",
-        theirs="min_p", per_request=True,
+        transformers_name="min_p", per_request=True,
     )  # fmt: skip
-    seed: int | None = _option(
-        None, "sampling", whole(0, 2**32 - 1), "Default 0.", per_request=True
-    )
-    verifier: str | Callable | None = _option(
+    seed: int | None = option(None, "sampling", whole(0, 2**32 - 1), "Default 0.", per_request=True)
+    verifier: str | Callable | None = option(
         None, "sampling", one_of(*VERIFIERS, or_function=True),
         "coupled (default), token, block or rejection.",
     )  # fmt: skip
-    lenience: float = _option(
+    lenience: float = option(
         1.0, "sampling", _SHARE, "Below 1, accepts more drafts and changes the output. Default 1."
     )
 
-    num_beams: int = _option(
+    num_beams: int = option(
         1, "beams", whole(1, MAX_BEAMS), "Beam search with this many beams. Default 1: none."
     )
-    draft_beams: int | None = _option(
+    draft_beams: int | None = option(
         None, "beams", whole(1, MAX_BEAMS),
         "The width of the draft's search. Default: chosen for you.",
     )  # fmt: skip
-    beam_search: str = _option(
+    beam_search: str = option(
         "t5x", "beams", one_of("t5x", "transformers"),
         "Whose scores and stopping rule: t5x or transformers. Default: the checkpoint's own.",
     )  # fmt: skip
-    length_penalty: float | None = _option(
+    length_penalty: float | None = option(
         None, "beams", number(lambda value: abs(value) <= 10, "-10 to 10"),
-        "Default: 0.6 for t5x, 1 for transformers.", theirs="length_penalty",
+        "Default: 0.6 for t5x, 1 for transformers.", transformers_name="length_penalty",
     )  # fmt: skip
-    early_stopping: bool | str = _option(
+    early_stopping: bool | str = option(
         False, "beams",
         Domain("literal", lambda value: isinstance(value, bool) or value == "never",
                "true, false or never"),
-        "For transformers' search: true, false (default) or never.", theirs="early_stopping",
+        "For transformers' search: true, false (default) or never.", transformers_name="early_stopping",
     )  # fmt: skip
 
-    min_new_tokens: int = _option(
+    min_new_tokens: int = option(
         0, "controls", whole(0, 2**30), "The output may not end sooner. Default 0.",
-        theirs="min_new_tokens",
+        transformers_name="min_new_tokens",
     )  # fmt: skip
-    repetition_penalty: float = _option(
+    repetition_penalty: float = option(
         1.0, "controls", number(lambda value: value >= 1e-30, "above 0, from 1e-30 to 1e30"),
-        "Above 1, lowers the tokens that were seen. Default 1.", theirs="repetition_penalty",
+        "Above 1, lowers the tokens that were seen. Default 1.", transformers_name="repetition_penalty",
     )  # fmt: skip
-    no_repeat_ngram_size: int = _option(
+    no_repeat_ngram_size: int = option(
         0, "controls", whole(0, MAX_NGRAM),
-        "No run of so many tokens occurs twice. Default 0: off.", theirs="no_repeat_ngram_size",
+        "No run of so many tokens occurs twice. Default 0: off.", transformers_name="no_repeat_ngram_size",
     )  # fmt: skip
-    bad_words: Sequence[str | Sequence[int]] = _option(
+    bad_words: Sequence[str | Sequence[int]] = option(
         (), "controls", Domain("texts", _is_word, "text or ids"),
-        "Text that may not appear. Repeat the flag for several.", theirs="bad_words_ids",
+        "Text that may not appear. Repeat the flag for several.", transformers_name="bad_words_ids",
     )  # fmt: skip
-    stop: Sequence[str] = _option(
+    stop: Sequence[str] = option(
         (), "controls", Domain("texts", is_text, "text that is not empty"),
         "Text that ends the output. Repeat the flag for several.",
-        theirs="stop_strings", needs_text=True,
+        transformers_name="stop_strings", needs_text=True,
     )  # fmt: skip
-    output_prefix: str = _option(
+    output_prefix: str = option(
         "", "controls", Domain("text", lambda value: value == "" or is_text(value), "text"),
         "Text that the output must start with.", needs_text=True,
     )  # fmt: skip
-    processors: Sequence[Callable] = _option(
+    processors: Sequence[Callable] = option(
         (), "controls", Domain(None, callable, "a function of (history, logits)"),
-        "Logits processors of your own.", theirs="logits_processor",
+        "Logits processors of your own.", transformers_name="logits_processor",
     )  # fmt: skip
 
-    max_new_tokens: int | None = _option(
+    max_new_tokens: int | None = option(
         None, "sizes", whole(1, 2**30),
         "Default: room for a whole answer; 256 for a bare continuation.",
-        theirs="max_new_tokens", per_request=True,
+        transformers_name="max_new_tokens", per_request=True,
     )  # fmt: skip
-    max_input_tokens: int | None = _option(
+    max_input_tokens: int | None = option(
         None, "sizes", whole(1), "Cut longer inputs. Default: an input is read whole.",
         per_request=True, needs_text=True,
     )  # fmt: skip
-    batch_size: int | None = _option(
+    batch_size: int | None = option(
         None, "sizes", whole(1), "Inputs decoded together. Default: chosen for the device.",
         needs_text=True,
     )  # fmt: skip
 
-    chat: bool = _option(
+    chat: bool = option(
         False, "prompt", SWITCH,
         "An input is a user's message, or a list of messages, for a chat model.", needs_text=True,
     )  # fmt: skip
-    chat_template_kwargs: Mapping[str, Any] | None = _option(
+    chat_template_kwargs: Mapping[str, Any] | None = option(
         None, "prompt", Domain("literal", _is_json_object, "a JSON object"),
         'JSON for the template, such as {"enable_thinking": false}.',
         per_request=True, needs_text=True,
     )  # fmt: skip
-    source_lang: str | None = _option(
+    source_lang: str | None = option(
         None, "prompt", _LANGUAGE, "The input's language, for NLLB, M2M100 and mBART.",
-        theirs="src_lang", per_request=True, needs_text=True,
+        transformers_name="src_lang", per_request=True, needs_text=True,
     )  # fmt: skip
-    target_lang: str | None = _option(
+    target_lang: str | None = option(
         None, "prompt", _LANGUAGE, "The output's language, for those and multilingual Marian.",
-        theirs="tgt_lang", needs_text=True,
+        transformers_name="tgt_lang", needs_text=True,
     )  # fmt: skip
 
-    num_return_sequences: int = _option(
+    num_return_sequences: int = option(
         1, "output", whole(1, MAX_BEAMS), "Samples, or best beams, for each input. Default 1."
     )
-    logprobs: bool = _option(
+    logprobs: bool = option(
         False, "output", SWITCH, "Print JSON Lines, with the log-probability of each token.",
-        theirs="output_scores",
+        transformers_name="output_scores",
     )  # fmt: skip
-    generation_config: str | None = _option(
+    generation_config: str | None = option(
         "model", "config",
         Domain("text", lambda value: isinstance(value, str | os.PathLike | None),
                "model, none, or the path of a file"),
@@ -274,16 +231,7 @@ class Options:
         return {name: getattr(self, name) for name in DECLARATIONS}
 
     def __post_init__(self) -> None:
-        for name, declaration in DECLARATIONS.items():
-            value, default = getattr(self, name), getattr(Options, name)
-            if is_list := default == ():
-                object.__setattr__(self, name, value := _as_tuple(value))
-            _, holds, wanted = declaration.domain
-            for item in value if is_list else [value]:
-                is_unset = item is None and default is None
-                require(
-                    f"One of {name}" if is_list else name, item, is_unset or holds(item), wanted
-                )
+        check_fields(self, DECLARATIONS)
         if self.length_penalty is None:
             object.__setattr__(self, "length_penalty", 0.6 if self.beam_search == "t5x" else 1.0)
         self._check_chat()
@@ -395,9 +343,7 @@ class Options:
         return named if self.temperature == 0 else []
 
 
-DECLARATIONS: dict[str, Declaration] = {
-    field.name: field.metadata[""] for field in dataclasses.fields(Options) if field.metadata
-}
+DECLARATIONS = declarations_of(Options)
 # transformers' arguments that are no option of ours under another name.
 _REMEDIES = {
     "do_sample": "set temperature above 0 to sample.",
@@ -409,12 +355,9 @@ _REMEDIES = {
 
 def remedy_for(unknown: str, known: Iterable[str]) -> str:
     """For a name that is transformers', or misspelt."""
-    ours = {each.theirs: f"use {name}." for name, each in DECLARATIONS.items() if name in known}
+    ours = {
+        each.transformers_name: f"use {name}."
+        for name, each in DECLARATIONS.items()
+        if name in known
+    }
     return _REMEDIES.get(unknown) or ours.get(unknown) or suggestion(unknown, known)
-
-
-def _as_tuple(values: object) -> tuple:
-    """One value stands for a list of one."""
-    if not isinstance(values, list | tuple):
-        return () if values is None else (values,)
-    return tuple(tuple(value) if isinstance(value, list) else value for value in values)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from speculative.errors import Error, excerpt
-from speculative.validation import is_number
+from speculative.options.validation import is_number
 
 # These shape the prompt, so they stay with the messages.
 FOR_PROMPT = (

@@ -1,0 +1,1 @@
+"""Between users and the engine: from inputs to prompts, and from completions to text."""
