@@ -22,7 +22,6 @@ from speculative.cost_model.passes import profile_of
 from speculative.decoding import loop
 from speculative.drafters.registry import parse_draft
 from speculative.engine.request import Prompt
-from speculative.evaluation import provenance
 from speculative.generator import Generator
 from speculative.hardware.tpus import CHIPS
 from speculative.kernels import Backend
@@ -35,6 +34,7 @@ from speculative.options import LoadOptions, Options
 from speculative.policy import defaults
 from speculative.profiling import benchmark, estimates
 from speculative.profiling.measures import measure_costs
+from speculative.runs import provenance
 
 SMALL = "t5_1_1_small"
 _LARGEST_FIRST = ("t5_1_1_xxl", "t5_1_1_xl", "t5_1_1_large", SMALL)

@@ -1,6 +1,7 @@
 """Imports point one way."""
 
 import ast
+import graphlib
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,46 @@ def test_imports_point_one_way(part):
     paths = list((PACKAGE / part).rglob("*.py")) or [PACKAGE / f"{part}.py"]
     found = {name for path in paths for name in imported(path.read_text("utf-8"))}
     assert found <= set(LAYERS[LAYERS.index(part) :])
+
+
+def modules_imported(source):
+    """Every name that may be a module, also of imports that are lazy or only for types."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def circle_in(sources):
+    """Modules that import each other in turn, or None. `sources` has each one's text."""
+
+    def module_of(name):
+        return name if name in sources else name.rpartition(".")[0]
+
+    imports = {name: {*map(module_of, modules_imported(text))} for name, text in sources.items()}
+    try:
+        graphlib.TopologicalSorter(imports).prepare()
+    except graphlib.CycleError as error:
+        return error.args[1]
+    return None
+
+
+def test_no_modules_import_each_other():
+    def name_of(path):
+        return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(
+            ".__init__"
+        )
+
+    sources = {name_of(path): path.read_text("utf-8") for path in PACKAGE.rglob("*.py")}
+    sources["speculative"] = ""  # It imports the public names lazily.
+    assert circle_in(sources) is None
+    assert circle_in({"f.a": "from f import b", "f.b": "def g():\n from f.a import x"})
+
+
+def test_the_top_holds_only_public_modules():
+    public = "errors exactness functional generator lm_eval results t5x theory traces"
+    assert sorted(path.stem for path in PACKAGE.glob("[a-z]*.py")) == public.split()
 
 
 def test_every_part_has_a_place():

@@ -16,13 +16,15 @@ from typing import TYPE_CHECKING
 
 from speculative.cli import flags, hosts, settings
 from speculative.errors import Error, logger
-from speculative.evaluation import format_1, resuming
+from speculative.evaluation import format_1
 from speculative.evaluation.config import EvalConfig
+from speculative.evaluation.datasets import read_dataset
 from speculative.options import Options
+from speculative.runs import resuming
 
 if TYPE_CHECKING:
-    from speculative.evaluation.resuming import Json
-    from speculative.evaluation.run_folder import RunFolder
+    from speculative.runs.resuming import Json
+    from speculative.runs.run_folder import RunFolder
 
 FLAGS = (
     *flags.TARGET,
@@ -62,7 +64,7 @@ def run(arguments: flags.Arguments) -> None:
         raise Error("evaluate scores one output for each input; leave num_return_sequences out.")
     hosts.join(arguments)
 
-    from speculative.evaluation.run_folder import RunFolder
+    from speculative.runs.run_folder import RunFolder
 
     with RunFolder(config.output_dir, "predictions.jsonl") as folder:
         summary = json.dumps(_evaluate(folder, config, calls), indent=1)
@@ -71,9 +73,9 @@ def run(arguments: flags.Arguments) -> None:
 
 
 def _evaluate(folder: "RunFolder", config: EvalConfig, calls: settings.Calls) -> "Json":
-    from speculative.evaluation import provenance
     from speculative.evaluation.evaluator import Evaluator, Prediction
     from speculative.processing.input_processor import InputProcessor
+    from speculative.runs import provenance
 
     manifest = folder.read_manifest()
     config, given, reader = format_1.migrate_command(manifest, config, calls["generate"])
@@ -81,7 +83,7 @@ def _evaluate(folder: "RunFolder", config: EvalConfig, calls: settings.Calls) ->
     defaults = config.spec.lengths | resuming.kept_defaults(manifest)
     options = target.options(config.keywords | given, batch_size=1, seed=0, **defaults)
     version = resuming.input_version(manifest)
-    dataset = config.read(InputProcessor.of(target, version), options, reader)
+    dataset = read_dataset(config, InputProcessor.of(target, version), options, reader)
     metrics = config.metrics(dataset)
 
     identity = settings.run_identity(load, options) | config.identity

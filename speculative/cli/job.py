@@ -17,11 +17,11 @@ from speculative.options import LoadOptions, Options
 
 if TYPE_CHECKING:
     from speculative.engine.request import Request
-    from speculative.evaluation.output_file import OutputFile
-    from speculative.evaluation.resuming import Json
     from speculative.generator import Generator
     from speculative.loading.target import Target
     from speculative.processing.output_processor import OutputProcessor
+    from speculative.runs.output_file import OutputFile
+    from speculative.runs.resuming import Json
 
 # A window is stored when all of its rows are done, so it is what a kill can cost. For each device
 # it has so many inputs or bytes at most, or so many batches of a size that the user gave.
@@ -50,8 +50,8 @@ def check(arguments: flags.Arguments) -> None:
 
 
 def run(arguments: flags.Arguments, calls: settings.Calls, single_host: bool) -> None:
-    from speculative.evaluation import resuming
-    from speculative.evaluation.output_file import OutputFile
+    from speculative.runs import resuming
+    from speculative.runs.output_file import OutputFile
 
     with OutputFile(arguments.flags["output"]) as file:
         given, version = calls["generate"], resuming.input_version(file.manifest)
@@ -86,7 +86,7 @@ def _resume(
     load: "Json",
     options: Options,
 ) -> None:
-    from speculative.evaluation import provenance, resuming
+    from speculative.runs import provenance, resuming
 
     models = provenance.of_model(load["target"], *target)
     identity = settings.run_identity(load, options)

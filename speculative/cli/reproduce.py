@@ -26,8 +26,8 @@ from speculative.reproduction.setting import (
 )
 
 if TYPE_CHECKING:
-    from speculative.evaluation.run_folder import RunFolder
     from speculative.reproduction.experiments import Experiments
+    from speculative.runs.run_folder import RunFolder
 
 FLAGS = (
     flags.OUTPUT_DIR,
@@ -77,8 +77,8 @@ def run(arguments: flags.Arguments) -> None:
         require_extra("seqio", f"Without --{flag} FILE, reading its data", "seqio", "tensorflow")
     hosts.join(arguments)
 
-    from speculative.evaluation.run_folder import RunFolder
     from speculative.reproduction import report
+    from speculative.runs.run_folder import RunFolder
 
     with RunFolder(given["output_dir"], LOG) as folder:
         experiments = _resume(given, folder, planned) if planned else None
@@ -96,11 +96,11 @@ def _is_only_beyond(planned: set[Measurement]) -> bool:
 def _resume(given: dict[str, Any], folder: "RunFolder", planned: set[Measurement]) -> "Experiments":
     import jax
 
-    from speculative.evaluation import provenance
     from speculative.loading.names import pinned
     from speculative.reproduction import report
     from speculative.reproduction.experiments import Experiments, LoggedPiece
     from speculative.reproduction.loader import Loader
+    from speculative.runs import provenance
 
     usual = SCALES[given.get("scale", "paper" if jax.default_backend() == "tpu" else "laptop")]
     changes: dict[str, Any] = {name: pinned(given[name]) for name in vars(usual) if name in given}

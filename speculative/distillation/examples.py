@@ -7,9 +7,9 @@ import ml_dtypes
 import numpy as np
 import safetensors.numpy
 
-from speculative.evaluation import resuming
 from speculative.io.storage import Folder
 from speculative.loading.export import to_safetensors
+from speculative.runs import resuming
 
 _MIXED_FILES = 4
 _STATES = ("states", "encoded")  # In bfloat16, which NumPy's safetensors cannot read back.

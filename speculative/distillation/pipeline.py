@@ -18,8 +18,6 @@ from speculative.distillation.teacher import Teacher
 from speculative.distillation.workspace import LOG, Workspace
 from speculative.engine.request import Prompt
 from speculative.errors import Error, logger
-from speculative.evaluation import provenance, resuming
-from speculative.evaluation.run_folder import RunFolder
 from speculative.generator import Input, load_generators
 from speculative.io import progress
 from speculative.loading import placement
@@ -28,6 +26,8 @@ from speculative.loading.names import pinned
 from speculative.loading.target import Name, Target, as_name
 from speculative.options import LOAD_DECLARATIONS, ONE_SEQUENCE, LoadOptions, Options
 from speculative.processing.input_processor import InputProcessor
+from speculative.runs import provenance, resuming
+from speculative.runs.run_folder import RunFolder
 
 _WRITING_SHARE = 0.35  # Of the minutes, at most.
 _INPUT, _OUTPUT = 1024, 256  # The default limits, in tokens.

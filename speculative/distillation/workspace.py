@@ -12,11 +12,11 @@ import safetensors.numpy
 
 from speculative.distillation.examples import ExampleFiles
 from speculative.errors import Error
-from speculative.evaluation import resuming
-from speculative.evaluation.resuming import Count, Fingerprints, Json, NonNegative
-from speculative.evaluation.run_folder import RunFolder
 from speculative.loading.distilled import MANIFEST, WORK_FOLDER, DraftManifest
 from speculative.loading.export import to_safetensors
+from speculative.runs import resuming
+from speculative.runs.resuming import Count, Fingerprints, Json, NonNegative
+from speculative.runs.run_folder import RunFolder
 
 LOG = "progress.jsonl"
 _STATE = "state.safetensors"

@@ -1,21 +1,19 @@
-"""The settings under gin's `evaluate`, and the examples and metrics that they name."""
+"""The settings under gin's `evaluate`, and the metrics that they name."""
 
 import dataclasses
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from speculative.errors import Error
-from speculative.evaluation import metrics, spec_bench
-from speculative.evaluation.tasks import TASKS, Dataset, ExampleReader, Task
-from speculative.options import Options
+from speculative.evaluation import metrics
+from speculative.evaluation.tasks import SPEC_BENCH, TASKS, Dataset, Task
 from speculative.options.validation import require, require_choice, require_whole, suggestion
 
-if TYPE_CHECKING:
-    from speculative.processing.input_processor import InputProcessor
-
 _LISTS = ("module_import", "references", "metric")
+# Spec-Bench's own settings, which win over a generation config.
+_SPEC_BENCH_KEYWORDS = {"chat": True, "temperature": 0.0, "max_new_tokens": 1024}
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -53,7 +51,7 @@ class EvalConfig:
             for name in self.given.keys() & {"field", "reference_field", "prefix"}:
                 raise Error(f"The task {self.task} makes its own token ids; leave {name} out.")
         if self.is_spec_bench:
-            spec_bench.check(self)
+            _check_spec_bench(self)
         if self.group_by and not self.input:
             raise Error("group_by names a field of a file of inputs; add --input FILE.")
         if self.references and not self.input:
@@ -78,41 +76,18 @@ class EvalConfig:
 
     @property
     def is_spec_bench(self) -> bool:
-        return self.task == spec_bench.NAME
+        return self.task == SPEC_BENCH
 
     @property
     def keywords(self) -> dict[str, Any]:
         """Those of `generate` that the task sets. Only the user's own win over them."""
-        return spec_bench.KEYWORDS if self.is_spec_bench else {}
+        return _SPEC_BENCH_KEYWORDS if self.is_spec_bench else {}
 
     @property
     def spec(self) -> Task:
         """The named task, or the defaults for a user's own, with the given split and prefix."""
         given = {name: value for name, value in self.given.items() if name in ("split", "prefix")}
         return dataclasses.replace(TASKS.get(self.task or "", Task()), **given)
-
-    def read(
-        self,
-        processor: "InputProcessor",
-        options: Options,
-        reader: type[ExampleReader] = ExampleReader,
-    ) -> Dataset:
-        from speculative.evaluation import seqio_tasks
-
-        seqio_tasks.configure(self.tfds_data_dir, self.module_import)
-        if self.is_spec_bench:
-            found = spec_bench.read(self, processor, options)
-        elif self.input:
-            found = reader(self, processor, options).read()
-        elif self.task in TASKS:
-            found = seqio_tasks.from_tfds(ExampleReader(self, processor, options))
-        else:
-            found = seqio_tasks.from_registry(self, processor, options)
-        if not found.examples:
-            raise Error(
-                f"There are no examples in {self.input or self.task}; check input and split."
-            )
-        return found
 
     def metrics(self, dataset: Dataset) -> list[metrics.Metric]:
         has_references = all(example.references for example in dataset.examples)
@@ -122,6 +97,17 @@ class EvalConfig:
         named = self.metric or ([str(self.spec.metric)] if has_default else [])
         known = metrics.METRICS | {"bleu": partial(metrics.bleu, tokenizer=self.bleu_tokenizer)}
         return [partial(metrics.from_function, m) if callable(m) else known[m] for m in named]
+
+
+def _check_spec_bench(config: EvalConfig) -> None:
+    if not config.input:
+        raise Error(
+            "spec_bench needs the benchmark's questions; add --input with the path of "
+            "data/spec_bench/question.jsonl, from github.com/hemingkx/Spec-Bench."
+        )
+    for name in ("split", "field", "prefix", "references", "reference_field", "metric"):
+        if name in config.given:
+            raise Error(f"spec_bench times its questions as they are; leave {name} out.")
 
 
 def _absolute(path: str) -> str:

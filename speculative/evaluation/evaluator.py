@@ -8,10 +8,8 @@ import pydantic
 from speculative import theory
 from speculative.engine.request import Prompt
 from speculative.errors import Error, logger
-from speculative.evaluation import figures, provenance, spec_bench
+from speculative.evaluation import figures, spec_bench
 from speculative.evaluation.metrics import Metric
-from speculative.evaluation.resuming import Count, Json, NonNegative, Positive
-from speculative.evaluation.run_folder import RunFolder
 from speculative.evaluation.tasks import Dataset
 from speculative.generator import Generator, load_generators
 from speculative.io import progress
@@ -21,6 +19,9 @@ from speculative.profiling import intervals
 from speculative.profiling.alpha import estimate_alpha
 from speculative.profiling.measures import measure_costs
 from speculative.results import Result
+from speculative.runs import provenance
+from speculative.runs.resuming import Count, Json, NonNegative, Positive
+from speculative.runs.run_folder import RunFolder
 
 Turn = tuple[Prompt, Result]
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from speculative.evaluation.resuming import Json
 from speculative.profiling import intervals
+from speculative.runs.resuming import Json
 from speculative.traces import Block
 
 

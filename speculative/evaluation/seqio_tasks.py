@@ -13,7 +13,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from speculative.errors import Error, first_line, logger, require_extra
-from speculative.evaluation.tasks import TASKS, Dataset, Example, ExampleReader
+from speculative.evaluation.config import EvalConfig
+from speculative.evaluation.example_files import ExampleReader
+from speculative.evaluation.tasks import TASKS, Dataset, Example
 from speculative.io.storage import Folder
 from speculative.options import MAX_ENCODER_INPUT, Options
 from speculative.options.validation import suggestion
@@ -21,8 +23,6 @@ from speculative.processing.input_processor import InputProcessor
 
 if TYPE_CHECKING:
     import seqio
-
-    from speculative.evaluation.config import EvalConfig
 
 Row = dict[str, Any]  # An example's features, as tensors, arrays or bytes.
 
@@ -63,7 +63,7 @@ def configure(data_dir: str | None, modules: Sequence[str]) -> None:
 
 
 def stream_inputs(
-    config: "EvalConfig", processor: InputProcessor, options: Options
+    config: EvalConfig, processor: InputProcessor, options: Options
 ) -> Iterator[str | np.ndarray]:
     """A built-in task's texts, or another's token ids. A Mixture is sampled at its rates."""
     configure(config.tfds_data_dir, config.module_import)
@@ -86,7 +86,7 @@ def from_tfds(reader: ExampleReader) -> Dataset:
     return Dataset(examples)
 
 
-def _tfds_rows(config: "EvalConfig") -> Iterator[tuple[str, str]]:
+def _tfds_rows(config: EvalConfig) -> Iterator[tuple[str, str]]:
     """Each example's text and its reference."""
     task, (_, seqio) = config.spec, _import()
     field, reference = config.field or task.field, config.reference_field or task.reference_field
@@ -103,7 +103,7 @@ def _input_length(processor: InputProcessor, options: Options) -> int:
 
 
 def _registered(
-    config: "EvalConfig", processor: InputProcessor, options: Options
+    config: EvalConfig, processor: InputProcessor, options: Options
 ) -> tuple[Any, list["seqio.Task"], dict[str, int]]:
     """A Task or a Mixture, its tasks that have the split, and its features' lengths."""
     name, split = str(config.task), config.split or "validation"
@@ -127,7 +127,7 @@ def _registered(
     return whole, tasks, lengths | {"inputs": _input_length(processor, options)}
 
 
-def from_registry(config: "EvalConfig", processor: InputProcessor, options: Options) -> Dataset:
+def from_registry(config: EvalConfig, processor: InputProcessor, options: Options) -> Dataset:
     """A Mixture's tasks follow one another, with up to `config.limit` examples each."""
     name, split = str(config.task), config.split or "validation"
     whole, tasks, lengths = _registered(config, processor, options)

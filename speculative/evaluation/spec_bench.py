@@ -6,37 +6,24 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from speculative.errors import Error
-from speculative.evaluation.tasks import Dataset, Example, grouped
+from speculative.evaluation.config import EvalConfig
+from speculative.evaluation.example_files import grouped
+from speculative.evaluation.tasks import Dataset, Example
 from speculative.io.inputs import Column, ReadOptions, Row, read_rows
 from speculative.options import Options
 from speculative.options.validation import is_text
 
 if TYPE_CHECKING:
     from speculative.engine.request import Prompt
-    from speculative.evaluation.config import EvalConfig
     from speculative.processing.input_processor import InputProcessor
 
-NAME = "spec_bench"
-# The benchmark's own settings, which win over a generation config.
-KEYWORDS = {"chat": True, "temperature": 0.0, "max_new_tokens": 1024}
 # These categories form the subtask mt_bench. Every other category is a subtask.
 _MT_BENCH = (
     "writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities",
 )  # fmt: skip
 
 
-def check(config: "EvalConfig") -> None:
-    if not config.input:
-        raise Error(
-            "spec_bench needs the benchmark's questions; add --input with the path of "
-            "data/spec_bench/question.jsonl, from github.com/hemingkx/Spec-Bench."
-        )
-    for name in ("split", "field", "prefix", "references", "reference_field", "metric"):
-        if name in config.given:
-            raise Error(f"spec_bench times its questions as they are; leave {name} out.")
-
-
-def read(config: "EvalConfig", processor: "InputProcessor", options: Options) -> Dataset:
+def read(config: EvalConfig, processor: "InputProcessor", options: Options) -> Dataset:
     if not options.chat:
         raise Error("spec_bench always uses the chat template; leave nochat out.")
     if not (processor.tokenizer and processor.tokenizer.has_chat_template):
@@ -69,7 +56,7 @@ def next_prompt(
     return processor.prompt(index, messages, options, label)
 
 
-def _questions(config: "EvalConfig") -> list[Row]:
+def _questions(config: EvalConfig) -> list[Row]:
     fields = ["question_id", "category", "turns", *filter(None, [config.group_by])]
     how = ReadOptions(keep_fields=fields, keep_bad_rows=True, keep_blank_lines=True)
     rows = read_rows([Column(str(config.input), "turns.0")], how)

@@ -8,14 +8,12 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import pydantic
 
 from speculative.engine.request import Prompt
-from speculative.evaluation import provenance, tasks
-from speculative.evaluation.resuming import Count, Json, NonNegative, Positive, validate
-from speculative.evaluation.run_folder import RunFolder
+from speculative.evaluation import tasks
 from speculative.io import progress
 from speculative.options import Options
 from speculative.profiling import benchmark, intervals
@@ -23,7 +21,6 @@ from speculative.profiling.alpha import Overlap, measure_overlaps
 from speculative.profiling.intervals import Estimate
 from speculative.profiling.measures import measure_costs, measure_prefills
 from speculative.reproduction import setting
-from speculative.reproduction.figures import StoredTrace
 from speculative.reproduction.loader import Loader
 from speculative.reproduction.setting import (
     DIALOG,
@@ -34,12 +31,22 @@ from speculative.reproduction.setting import (
     Measurement,
     Method,
 )
+from speculative.runs import provenance
+from speculative.runs.resuming import Count, Json, NonNegative, Positive, validate
+from speculative.runs.run_folder import RunFolder
 
 T = TypeVar("T")
 
 _PROMPTS_PER_PIECE = 16
 _FINGERPRINT_DIGITS = 16
 _PLAIN = "plain"
+
+
+class StoredTrace(pydantic.BaseModel):
+    """Figure 1's data: a prompt, and a `traces.Line` for each call of the target."""
+
+    prompt: str
+    lines: list[list[tuple[Literal["accepted", "rejected", "own"], str]]]
 
 
 class LoggedPiece(pydantic.BaseModel):

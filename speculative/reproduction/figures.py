@@ -2,18 +2,17 @@
 
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 import numpy as np
-import pydantic
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from speculative import theory
 from speculative.errors import one_line
-from speculative.evaluation.resuming import Json
 from speculative.reproduction.setting import FIGURE_5_GAMMAS
+from speculative.runs.resuming import Json
 from speculative.traces import COLOURS, Line
 
 if TYPE_CHECKING:
@@ -41,13 +40,6 @@ _PART_COLOURS = {
     "draft step": "#54aeff",
     "target step": "#8250df",
 }
-
-
-class StoredTrace(pydantic.BaseModel):
-    """Figure 1's data: a prompt, and a `traces.Line` for each call of the target."""
-
-    prompt: str
-    lines: list[list[tuple[Literal["accepted", "rejected", "own"], str]]]
 
 
 def figure1(experiments: "Experiments") -> Figure:

@@ -10,9 +10,8 @@ from speculative.drafters.ngram_table import NgramTable
 from speculative.drafters.registry import draft_configs
 from speculative.engine.request import Prompt
 from speculative.errors import Error
-from speculative.evaluation import provenance
 from speculative.evaluation.config import EvalConfig
-from speculative.evaluation.resuming import Fingerprints, Json
+from speculative.evaluation.datasets import read_dataset
 from speculative.evaluation.tasks import Dataset, Example
 from speculative.generator import Generator, load_generators
 from speculative.loading.target import Target
@@ -29,6 +28,8 @@ from speculative.reproduction.setting import (
     Scale,
     chat_prompts,
 )
+from speculative.runs import provenance
+from speculative.runs.resuming import Fingerprints, Json
 
 _MAX_EXAMPLES = 6000  # Bounds the time to tokenize a task's data.
 
@@ -117,7 +118,7 @@ class Loader:
             tfds_data_dir=self._flags.get("tfds_data_dir"),
             limit=_MAX_EXAMPLES,
         )
-        dataset = config.read(processor, Options(**config.spec.lengths))
+        dataset = read_dataset(config, processor, Options(**config.spec.lengths))
         if len(dataset.examples) < 2:
             raise Error(f"{config.input or config.task} has only one example; give a longer file.")
         random.Random(0).shuffle(dataset.examples)

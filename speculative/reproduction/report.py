@@ -9,12 +9,12 @@ import jinja2
 
 from speculative import traces
 from speculative.errors import printable
-from speculative.evaluation.resuming import damaged
-from speculative.evaluation.run_folder import RunFolder, read_json
 from speculative.io.storage import Folder
 from speculative.profiling import export
 from speculative.reproduction import figures, layout, markup, tables
 from speculative.reproduction.setting import ITEMS
+from speculative.runs.resuming import damaged
+from speculative.runs.run_folder import RunFolder, read_json
 
 if TYPE_CHECKING:
     from speculative.reproduction.experiments import Experiments

@@ -10,8 +10,8 @@ import time
 import jax.numpy as jnp
 import pytest
 
-from speculative.evaluation.output_file import OutputFile
 from speculative.loading.checkpoint import Checkpoint
+from speculative.runs.output_file import OutputFile
 from tests import processes
 
 TEXTS = ["a fox", "the lazy dog", "a", "a dog jumps"] * 5  # Two windows.

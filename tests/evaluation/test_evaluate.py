@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import speculative
-from speculative.evaluation.run_folder import RunFolder
 from speculative.options import Options
 from speculative.profiling import intervals
 from speculative.profiling.alpha import measure_overlaps
+from speculative.runs.run_folder import RunFolder
 from tests import processes, tiny, toy
 
 ROWS = [{"en": " ".join(tiny.WORDS[i : i + 3]), "de": tiny.WORDS[i]} for i in range(7)]

@@ -8,10 +8,11 @@ import pytest
 from speculative import Error
 from speculative.evaluation import format_1
 from speculative.evaluation.config import EvalConfig
-from speculative.evaluation.run_folder import RunFolder
+from speculative.evaluation.datasets import read_dataset
 from speculative.loading.target import Target
 from speculative.options import Options
 from speculative.processing.input_processor import InputProcessor
+from speculative.runs.run_folder import RunFolder
 from tests import tiny
 from tests.processes import ROOT
 
@@ -63,6 +64,6 @@ def test_blank_inputs_count_and_a_chat_keeps_its_last_tokens(stored, folders, tm
     processor = InputProcessor.of(Target.open(model))
     options, whole = Options(chat=True, max_input_tokens=60), processor.tokens(text, "", chat=True)
     _, _, reader = format_1.migrate_command(manifest_of(stored), config, {})
-    former, _blank = config.read(processor, options, reader).prompts
-    (current,) = config.read(processor, options).prompts
+    former, _blank = read_dataset(config, processor, options, reader).prompts
+    (current,) = read_dataset(config, processor, options).prompts
     assert former.tokens == whole[-60:] != current.tokens

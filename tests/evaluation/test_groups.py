@@ -8,6 +8,7 @@ import pytest
 
 from speculative.evaluation import figures
 from speculative.evaluation.config import EvalConfig
+from speculative.evaluation.datasets import read_dataset
 from speculative.loading.target import Target
 from speculative.options import Options
 from speculative.processing.input_processor import InputProcessor
@@ -103,7 +104,7 @@ def test_the_limit_is_for_each_subtask_and_spreads_over_mt_bench(chat_model, tmp
 
     def groups(**settings):
         config = EvalConfig(task="spec_bench", input=path, **settings)
-        examples = config.read(processor, Options(chat=True)).examples
+        examples = read_dataset(config, processor, Options(chat=True)).examples
         return {example.kept["question_id"]: example.group for example in examples}
 
     assert groups(limit=2) == {1: "mt_bench", 3: "mt_bench", 4: "math_reasoning"}

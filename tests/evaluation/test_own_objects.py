@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from speculative.evaluation.object_digests import digests
+from speculative.runs.object_digests import digests
 
 SOURCE = """
 import gin, jax, jax.numpy as jnp, numpy as np, speculative

@@ -14,11 +14,11 @@ import pydantic
 import xxhash
 
 from speculative.errors import Error
-from speculative.evaluation import resuming
-from speculative.evaluation.resuming import Count, Fingerprints, Json
 from speculative.io.inputs import Row
 from speculative.io.logs import log_in
 from speculative.io.storage import Folder, is_remote
+from speculative.runs import resuming
+from speculative.runs.resuming import Count, Fingerprints, Json
 
 FORMAT_VERSION = 1
 _FLAG = "output"

@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from speculative.errors import Error, logger
-from speculative.evaluation import format_1, resuming
-from speculative.evaluation.resuming import Fingerprints, Json, in_writer, parse
 from speculative.io.logs import log_in
 from speculative.io.storage import Folder, Version
+from speculative.runs import migration, resuming
+from speculative.runs.resuming import Fingerprints, Json, in_writer, parse
 
 FORMAT_VERSION = 2
 _MANIFEST = "run.json"
@@ -117,7 +117,7 @@ class RunFolder:
                 f"{_ELSEWHERE}"
             )
         resuming.validate(path, manifest, resuming.Manifest)
-        return format_1.migrate_manifest(manifest)
+        return migration.migrate_manifest(manifest)
 
 
 def read_json(folder: Folder, name: str, schema: Any) -> Json | None:

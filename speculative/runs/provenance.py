@@ -10,13 +10,13 @@ from pathlib import Path
 import jax
 
 import speculative
-from speculative.evaluation.object_digests import digests
-from speculative.evaluation.resuming import Fingerprints, Json
 from speculative.generator import Generator
 from speculative.hardware import host
 from speculative.loading.checkpoint import Checkpoint
 from speculative.loading.distilled import DraftManifest
 from speculative.loading.names import open_checkpoint
+from speculative.runs.object_digests import digests
+from speculative.runs.resuming import Fingerprints, Json
 from speculative.text import Tokenizer
 
 _DRAFTS_WITHOUT_FILES = ("auto", "none", "copy", "random", "self")
