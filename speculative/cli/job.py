@@ -86,6 +86,7 @@ def _resume(
     load: "Json",
     options: Options,
 ) -> None:
+    from speculative.drafters.registry import draft_configs
     from speculative.runs import provenance, resuming
 
     models = provenance.of_model(load["target"], *target)
@@ -99,8 +100,8 @@ def _resume(
     may_sample = source.has_settings and options.chosen_verifier != "coupled"
     if not (options.depends_on_draft or may_sample):
         free = (*free, *_DRAFT_SETTINGS)  # The tokens are the target's, whatever drafts.
-    elif isinstance(load["draft"], str) and load["draft"] != "auto":
-        models |= provenance.of_draft(load["draft"], load["target"])
+    else:
+        models |= provenance.of_drafts(draft_configs(load["draft"], target))
     identity = {name: value for name, value in identity.items() if name not in free}
     models |= provenance.of_objects(load | options.keywords, without=free)
     file.resume(identity, Options().keywords, models, source.fingerprint)

@@ -96,6 +96,7 @@ def _is_only_beyond(planned: set[Measurement]) -> bool:
 def _resume(given: dict[str, Any], folder: "RunFolder", planned: set[Measurement]) -> "Experiments":
     import jax
 
+    from speculative.drafters.registry import pinned_draft
     from speculative.loading.names import pinned
     from speculative.reproduction import report
     from speculative.reproduction.experiments import Experiments, LoggedPiece
@@ -103,9 +104,12 @@ def _resume(given: dict[str, Any], folder: "RunFolder", planned: set[Measurement
     from speculative.runs import provenance
 
     usual = SCALES[given.get("scale", "paper" if jax.default_backend() == "tpu" else "laptop")]
-    changes: dict[str, Any] = {name: pinned(given[name]) for name in vars(usual) if name in given}
-    for name in changes.keys() & {"draft", "chat_draft"}:
-        changes[name] = tuple(map(pinned, changes[name]))
+    changes: dict[str, Any] = {name: given[name] for name in vars(usual) if name in given}
+    for name, value in changes.items():
+        if name in ("draft", "chat_draft"):
+            changes[name] = tuple(map(pinned_draft, value))
+        elif name.endswith(("target", "draft")):  # These take words such as none too.
+            changes[name] = pinned_draft(value)
     scale = dataclasses.replace(usual, **changes, own_drafts=changes.get("draft", ()))
     vocabulary = pinned(given.get("vocabulary"))
     revision = given.get("revision") or folder.revision_of(scale.target)

@@ -75,11 +75,13 @@ def open_pinned(
     load: dict[str, Any], revision_of: Callable[[str], str | None]
 ) -> tuple["Target", dict[str, Any]]:
     """For a run that may resume: also gives all of `load`'s keywords, with no moving names."""
+    from speculative.drafters.registry import pinned_draft
     from speculative.kernels import default_dtype
     from speculative.loading.names import pinned
 
     load = LOAD_DEFAULTS | load
-    load |= {name: pinned(load[name]) for name in ("target", "draft", "vocabulary")}
+    load |= {name: pinned(load[name]) for name in ("target", "vocabulary")}
+    load["draft"] = pinned_draft(load["draft"])
     load["dtype"] = load["dtype"] or default_dtype()  # A run may resume on other hardware.
     target = open_target(load | {"revision": load["revision"] or revision_of(load["target"])})
     return target, load | {"revision": target.checkpoint.revision}

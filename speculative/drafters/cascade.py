@@ -26,7 +26,7 @@ from speculative.decoding.protocols import (
     needs_states,
     state_layers,
 )
-from speculative.drafters.config import DraftConfig, DraftEstimate, Load
+from speculative.drafters.config import DraftConfig, DraftEstimate, Fingerprints, Load
 from speculative.drafters.draft_cache import DraftCache
 from speculative.drafters.model import ModelDraftConfig, ModelDrafter
 from speculative.drafters.quantized import SelfDraftConfig
@@ -191,6 +191,9 @@ class CascadeDraftConfig(DraftConfig):
     @property
     def checkpoints(self) -> tuple[Checkpoint, ...]:
         return self.inner.checkpoints + self.middle.checkpoints
+
+    def fingerprints(self) -> Fingerprints:
+        return self.inner.fingerprints() | self.middle.fingerprints()
 
     @property
     def beam_draft(self) -> DraftConfig:

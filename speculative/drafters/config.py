@@ -21,6 +21,8 @@ from speculative.models.model import LoadedModel
 # `Checkpoint.load`, or a stand-in that gives shapes or constants in place of device arrays.
 Load: TypeAlias = Callable[[Checkpoint, Backend, int | None], LoadedModel]
 
+Fingerprints: TypeAlias = dict[str, dict[str, str | None]]  # By a name, then by part.
+
 # By the target's id and the draft's name. An entry lasts as long as a drafter uses the model.
 _draft_models: weakref.WeakValueDictionary[tuple[int, str, int], LoadedModel]
 _draft_models = weakref.WeakValueDictionary()
@@ -53,6 +55,10 @@ class DraftConfig(abc.ABC):
     def paced(self, drafter: Drafter, target: ModelTiming) -> Drafter:
         """`build`'s drafter, with these timings for any costs that it holds itself."""
         return drafter
+
+    def fingerprints(self) -> Fingerprints:
+        """What a run records of the draft's files, to refuse others when it resumes."""
+        return {}
 
     @property
     def checkpoints(self) -> tuple[Checkpoint, ...]:

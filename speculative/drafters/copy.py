@@ -24,7 +24,13 @@ from speculative.decoding.protocols import (
     needs_states,
     state_layers,
 )
-from speculative.drafters.config import DraftConfig, DraftEstimate, Load, costs_against
+from speculative.drafters.config import (
+    DraftConfig,
+    DraftEstimate,
+    Fingerprints,
+    Load,
+    costs_against,
+)
 from speculative.loading.checkpoint import Checkpoint
 from speculative.models.model import LoadedModel
 
@@ -187,6 +193,9 @@ class CopyOrDraftConfig(DraftConfig):
     @property
     def checkpoints(self) -> tuple[Checkpoint, ...]:
         return self.other.checkpoints
+
+    def fingerprints(self) -> Fingerprints:
+        return self.other.fingerprints()
 
     @property
     def beam_draft(self) -> DraftConfig | None:

@@ -1,9 +1,10 @@
 """A folder that `speculative distill` wrote, as a draft."""
 
 import dataclasses
+import hashlib
 
 from speculative.cost_model.passes import ModelTiming
-from speculative.drafters.config import DraftConfig, Load
+from speculative.drafters.config import DraftConfig, Fingerprints, Load
 from speculative.drafters.head import HeadDrafter
 from speculative.drafters.model import ModelDraftConfig
 from speculative.errors import Error, logger
@@ -36,8 +37,13 @@ class DistilledDraftConfig(ModelDraftConfig):
             )  # fmt: skip
         return dataclasses.replace(config, alpha=manifest.alpha)
 
+    def fingerprints(self) -> Fingerprints:
+        assert isinstance(self.checkpoint, SiblingCheckpoint | HeadCheckpoint)
+        manifest = self.checkpoint.manifest.to_json()
+        return {self.name: {"draft": hashlib.sha256(manifest.encode()).hexdigest()}}
 
-class HeadDraftConfig(ModelDraftConfig):
+
+class HeadDraftConfig(DistilledDraftConfig):
     @property
     def beam_draft(self) -> None:  # type: ignore[override]
         return None

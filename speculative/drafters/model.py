@@ -14,6 +14,7 @@ from speculative.decoding.protocols import Context, Inputs, Model, Proposal
 from speculative.drafters.config import (
     DraftConfig,
     DraftEstimate,
+    Fingerprints,
     Load,
     costs_against,
     other_vocabulary,
@@ -113,6 +114,9 @@ class ModelDraftConfig(DraftConfig):
     @property
     def checkpoints(self) -> tuple[Checkpoint, ...]:
         return () if self.checkpoint.name == self.target_name else (self.checkpoint,)
+
+    def fingerprints(self) -> Fingerprints:
+        return {self.name: each.fingerprints(each.tokenizer) for each in self.checkpoints}
 
     @property
     def beam_draft(self) -> Self:

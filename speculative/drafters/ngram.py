@@ -1,6 +1,7 @@
 """Unigram and bigram drafters, over counts from `ngram_table`."""
 
 import dataclasses
+import hashlib
 import os
 from pathlib import Path
 from typing import Self
@@ -16,6 +17,7 @@ from speculative.decoding.protocols import Context, Inputs, Proposal
 from speculative.drafters.config import (
     DraftConfig,
     DraftEstimate,
+    Fingerprints,
     Load,
     costs_against,
     other_vocabulary,
@@ -86,6 +88,10 @@ class NgramDraftConfig(DraftConfig):
         if name in ("unigram", "bigram") or name.endswith((".npz", ".ngram")):
             raise Error(f"There is no n-gram file {name}; make one with `speculative ngram`.")
         return None
+
+    def fingerprints(self) -> Fingerprints:
+        content = Path(self.name).expanduser().read_bytes()
+        return {self.name: {"counts": hashlib.sha256(content).hexdigest()}}
 
     def estimate(self, target: ModelTiming) -> DraftEstimate:
         return DraftEstimate(costs_against(target, STEP_OVERHEAD))

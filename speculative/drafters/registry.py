@@ -13,9 +13,10 @@ from speculative.drafters.ngram import NgramDraftConfig
 from speculative.drafters.quantized import SelfDraftConfig
 from speculative.drafters.random import RandomDraftConfig
 from speculative.errors import Error
+from speculative.loading.names import pinned
 from speculative.loading.target import Name, Target, as_name
 
-Draft = Name | Drafter | None  # What `load` takes.
+Draft = Name | Drafter | DraftConfig | None  # What `load` takes, or its config.
 
 # The first that knows a name takes it.
 DRAFT_CONFIGS: tuple[type[DraftConfig], ...] = (
@@ -28,8 +29,13 @@ DRAFT_CONFIGS: tuple[type[DraftConfig], ...] = (
 )
 
 
+_WORDS = ("auto", "none", CopyDraftConfig.name, RandomDraftConfig.name, SelfDraftConfig.name)
+
+
 def draft_configs(draft: Draft, target: Target | None) -> list[DraftConfig] | None:
     """One config, or none for plain decoding. None stands for `auto`."""
+    if isinstance(draft, DraftConfig):
+        return [draft]
     if draft is not None and not isinstance(draft, str | os.PathLike):
         return [ExternalDraftConfig(draft)]
     name = "none" if draft is None else as_name("draft", draft)
@@ -39,21 +45,42 @@ def draft_configs(draft: Draft, target: Target | None) -> list[DraftConfig] | No
 
 
 def parse_draft(name: str, target: Target | None) -> DraftConfig:
-    if (other := name.removesuffix("+copy")) != name:
-        if other in ("", "auto", "none", "copy") or other.endswith("+copy"):
-            raise Error(f"draft is {name!r}; put a model or an n-gram file before +copy.")
+    if other := _before_copy(name):
         return CopyOrDraftConfig(parse_draft(other, target))
-    if "," in name and not os.path.exists(os.path.expanduser(name)):
-        return _parse_cascade(name, target)
+    if levels := _cascade_levels(name):
+        inner, middle = (parse_draft(level, target) for level in levels)
+        if not isinstance(middle, ModelDraftConfig | SelfDraftConfig) or not middle.beam_draft:
+            raise Error(f"draft is {name!r}; put a model or self last, and the cheapest first.")
+        if inner.shares_cache:
+            raise Error(f"draft is {name!r}; self drafts only for the target, so put it last.")
+        return CascadeDraftConfig(inner, middle)
     return next(filter(None, (kind.parse(name, target) for kind in DRAFT_CONFIGS)))
 
 
-def _parse_cascade(name: str, target: Target | None) -> DraftConfig:
+def pinned_draft(draft: Draft) -> Draft:
+    """With absolute paths and explicit steps, for a run that may resume. It opens no model."""
+    if not isinstance(draft, str) or draft in _WORDS:
+        return draft
+    if other := _before_copy(draft):
+        return f"{pinned_draft(other)}+copy"
+    if levels := _cascade_levels(draft):
+        return ",".join(str(pinned_draft(level)) for level in levels)
+    return pinned(draft)
+
+
+def _before_copy(name: str) -> str | None:
+    """The OTHER of `OTHER+copy`."""
+    if (other := name.removesuffix("+copy")) == name:
+        return None
+    if other in ("", "auto", "none", "copy") or other.endswith("+copy"):
+        raise Error(f"draft is {name!r}; put a model or an n-gram file before +copy.")
+    return other
+
+
+def _cascade_levels(name: str) -> list[str]:
+    """The inner and the middle drafter of `A,B`, or nothing for another name."""
+    if "," not in name or os.path.exists(os.path.expanduser(name)):
+        return []
     if {"", "auto", "none"} & {part.strip() for part in name.split(",")}:
         raise Error(f"draft is {name!r}; name a drafter on each side of a comma.")
-    inner, middle = (parse_draft(part.strip(), target) for part in name.rsplit(",", 1))
-    if not isinstance(middle, ModelDraftConfig | SelfDraftConfig) or not middle.beam_draft:
-        raise Error(f"draft is {name!r}; put a model or self last, and the cheapest first.")
-    if inner.shares_cache:
-        raise Error(f"draft is {name!r}; self drafts only for the target, so put it last.")
-    return CascadeDraftConfig(inner, middle)
+    return [part.strip() for part in name.rsplit(",", 1)]

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import pydantic
 
 from speculative import theory
+from speculative.drafters.registry import draft_configs
 from speculative.engine.request import Prompt
 from speculative.errors import Error, logger
 from speculative.evaluation import figures, spec_bench
@@ -71,8 +72,9 @@ class Evaluator:
         folder, draft = self._folder, load["draft"]
         if draft == "auto":  # A run keeps the draft that `auto` first chose.
             draft = folder.manifest.get("draft", draft)
-        if isinstance(draft, str) and draft != "auto":
-            folder.require_models(provenance.of_draft(draft, load["target"]))
+        if configs := draft_configs(draft, target):
+            (draft,) = configs
+            folder.require_models(draft.fingerprints())
         missing = len(self._prompts) - len(self._records)
         if not missing and (stored := folder.read_json("metrics.json", ModelMetrics)):
             return self._summarize(metrics, stored)
@@ -81,7 +83,7 @@ class Evaluator:
         if draft == "auto":  # One draft serves every batch, so that α and the timings describe it.
             first = generator.first_batch(self._prompts[: self._batch_size], self._options)
             generator = generator.with_draft(first.draft)
-            folder.require_models(provenance.of_draft(generator.draft_name, load["target"]))
+            folder.require_models(provenance.of_drafts(generator.policy.drafts))
         folder.update_manifest(draft=generator.draft_name)
         logger.info("Draft: %s.", generator.draft_name)
         with progress.bar("Decoding", missing) as advance:

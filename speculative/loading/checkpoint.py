@@ -74,6 +74,11 @@ class Checkpoint(abc.ABC):
         """Changes when the weights or the config do. A remote model's weights are not read."""
         return xxhash.xxh3_128_hexdigest(self._fingerprint().encode())
 
+    def fingerprints(self, tokenizer: Tokenizer | None) -> dict[str, str | None]:
+        """What a run records of the model, to refuse another when it resumes."""
+        vocabulary = tokenizer.fingerprint if tokenizer else None
+        return {"revision": self.revision, "weights": self.fingerprint(), "tokenizer": vocabulary}
+
     def stored_bits(self) -> int:
         """16 if bfloat16 holds the weights exactly, else 32. Judged from one layer's matrices."""
         config, tensors = self.weights

@@ -16,8 +16,6 @@ from speculative.options.validation import suggestion
 
 T = TypeVar("T")
 
-# Never taken for paths, even if a file has such a name.
-_KEYWORDS = ("auto", "none", "copy", "random", "self", *KERNELS, *DTYPES)
 _LIKE_A_SHORT_NAME = re.compile(r"(flan_|m|um|by)?t5_\w+")
 
 
@@ -53,16 +51,11 @@ def _open(name: str, revision: str | None) -> Checkpoint:
 
 
 def pinned(name: T) -> T | str:
-    """A model's or a draft's name with absolute paths and explicit steps. Other values pass."""
-    if not isinstance(name, str) or name in _KEYWORDS:
+    """A model's or a file's name with an absolute path and an explicit step. Other values pass."""
+    if not isinstance(name, str) or not (
+        os.path.exists(os.path.expanduser(name)) or is_remote(name)
+    ):
         return name
-    path = name.removesuffix("+copy")
-    exists = os.path.exists(os.path.expanduser(path))
-    if "," in path and not exists:
-        return ",".join(pinned(part.strip()) for part in name.split(","))
-    if path in _KEYWORDS or not (exists or is_remote(path)):
-        return name
-    folder = Folder(path)
+    folder = Folder(name)
     is_t5x = folder.remote or holds_t5x(folder)
-    step = T5X_STEPS.latest(folder) if is_t5x else trainer_model(str(folder))
-    return f"{step}{name.removeprefix(path)}"
+    return str(T5X_STEPS.latest(folder) if is_t5x else trainer_model(str(folder)))

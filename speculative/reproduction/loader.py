@@ -58,7 +58,7 @@ class Loader:
         for target, *names in sorted(groups):
             found |= provenance.of_model(target, *self._target(target))
             for name in names:
-                found |= provenance.of_draft(name, target)
+                found |= provenance.of_drafts(draft_configs(name, self._target(target)))
         return found
 
     def methods(self, draft: str, temperature: int) -> dict[str, Method]:

@@ -3,49 +3,29 @@
 import hashlib
 import os
 import platform
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from importlib import metadata
-from pathlib import Path
 
 import jax
 
 import speculative
+from speculative.drafters.config import DraftConfig
 from speculative.generator import Generator
 from speculative.hardware import host
 from speculative.loading.checkpoint import Checkpoint
-from speculative.loading.distilled import DraftManifest
-from speculative.loading.names import open_checkpoint
 from speculative.runs.object_digests import digests
 from speculative.runs.resuming import Fingerprints, Json
 from speculative.text import Tokenizer
 
-_DRAFTS_WITHOUT_FILES = ("auto", "none", "copy", "random", "self")
 _PACKAGES = ("jax", "jaxlib", "flax", "transformers", "sacrebleu", "rouge-score")
 
 
 def of_model(name: str, model: Checkpoint, tokenizer: Tokenizer | None) -> Fingerprints:
-    vocabulary = tokenizer.fingerprint if tokenizer else None
-    return {
-        name: {"revision": model.revision, "weights": model.fingerprint(), "tokenizer": vocabulary}
-    }
+    return {name: model.fingerprints(tokenizer)}
 
 
-def of_draft(draft: str, target: str) -> Fingerprints:
-    """The models and n-gram tables that a draft's name refers to, other than the target."""
-    name = draft.removesuffix("+copy")
-    path = os.path.expanduser(name)
-    if name in (*_DRAFTS_WITHOUT_FILES, target):
-        return {}
-    if "," in name and not os.path.exists(path):
-        return {
-            k: v for level in name.split(",") for k, v in of_draft(level.strip(), target).items()
-        }
-    if os.path.isfile(path):
-        return {name: {"counts": hashlib.sha256(Path(path).read_bytes()).hexdigest()}}
-    if manifest := DraftManifest.read(name):
-        return {name: {"draft": hashlib.sha256(manifest.to_json().encode()).hexdigest()}}
-    model = open_checkpoint(name)
-    return of_model(name, model, model.tokenizer)
+def of_drafts(drafts: Sequence[DraftConfig] | None) -> Fingerprints:
+    return {name: parts for draft in drafts or () for name, parts in draft.fingerprints().items()}
 
 
 def of_objects(settings: Json, without: Collection[str] = ()) -> Fingerprints:
