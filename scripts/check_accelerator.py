@@ -67,7 +67,7 @@ def random_generator(
 
 def with_default_draft(generator: Generator) -> Generator:
     sibling, free = defaults.open_sibling(generator.source, fetch=False), placement.free_bytes()
-    drafts = defaults.default_drafts(generator.policy.timing, sibling, free)
+    drafts = defaults.default_drafts(generator.policy.planner.timing, sibling, free)
     return Generator(generator.source, generator.target, drafts, random_model, is_default=True)
 
 
@@ -131,7 +131,7 @@ def estimated_seconds(
     if chip := next((chip for chip in CHIPS.values() if kind in chip.kinds), None):
         seconds = estimates.tpu_seconds(generator, prompts, options, chip)
         return {"basis": "the TPU compiler"} | seconds
-    target = generator.policy.timing
+    target = generator.policy.planner.timing
     expected = generator.policy.drafts[0].estimate(target)
     return {
         "basis": "the device's profile",

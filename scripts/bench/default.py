@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace, tasks: dict[str, list[str]]) -> Report:
     for kernels, dtype in itertools.product(arguments.kernels, arguments.dtypes):
         generator = speculative.load(arguments.target, kernels=kernels, dtype=dtype)
         generator.prefix_cache_bytes = 0
-        generator.policy.estimates(timed=True)  # Like compiling, it is done once on a machine.
+        _ = generator.policy.measured_planner  # Like compiling, it is done once on a machine.
         for (task, texts), size in itertools.product(tasks.items(), arguments.sizes):
             # A warm-up has the same batches, or whoever met a shape first would pay for its memory.
             for _ in range(arguments.warm_ups + 1):

@@ -30,12 +30,12 @@ _DISTURBED_RISE = 1.1
 Case: TypeAlias = tuple[int, int, int]
 
 
-class TimedPasses(NamedTuple):
+class PassTimes(NamedTuple):
     decoding: PassTime
     padding: float  # For each unused slot.
 
 
-Timed: TypeAlias = Mapping[tuple[ModelConfig, int], TimedPasses]  # By the model and its bits.
+Timed: TypeAlias = Mapping[tuple[ModelConfig, int], PassTimes]  # By the model and its bits.
 
 
 def profile_of(backend: Backend) -> Profile:
@@ -123,7 +123,7 @@ class ModelTiming(NamedTuple):
         return partitioner.mesh.shape["model"] if partitioner and partitioner.split else 1
 
 
-def time_passes(model: LoadedModel) -> TimedPasses:
+def time_passes(model: LoadedModel) -> PassTimes:
     """Needs kernels that skip unused slots, so that one wide program serves every token count."""
     widest, length = _TIMED_TOKENS[-1], np.full(1, _TYPICAL_CONTEXT // 2, np.int32)
     tokens = np.arange(widest, dtype=np.int32)[None] * 97 % model.vocab_size
@@ -144,7 +144,7 @@ def time_passes(model: LoadedModel) -> TimedPasses:
     return fit_passes(seconds_for)
 
 
-def fit_passes(seconds_for: Callable[[Case], float]) -> TimedPasses:
+def fit_passes(seconds_for: Callable[[Case], float]) -> PassTimes:
     """The result is kept, and could rule out every draft, so a disturbed one gets more rounds."""
     widest, counts = _TIMED_TOKENS[-1], np.array(_TIMED_TOKENS)
     cases = [(1, 0, 0), (1, 0, 1), (1, 1, 1), *((widest, n, 1) for n in (0, *_TIMED_TOKENS[1:]))]
@@ -158,7 +158,7 @@ def fit_passes(seconds_for: Callable[[Case], float]) -> TimedPasses:
     return passes
 
 
-def _passes_from(least: Mapping[Case, float]) -> TimedPasses:
+def _passes_from(least: Mapping[Case, float]) -> PassTimes:
     widest = _TIMED_TOKENS[-1]
     call = min(least[1, 0, 0], least[1, 1, 1] / 2)  # Bounded, in case the machine was busy.
     fastest = {(width, count): least[width, count, 1] - call for width, count, _ in least}
@@ -171,7 +171,7 @@ def _passes_from(least: Mapping[Case, float]) -> TimedPasses:
     decoding = PassTime.of(
         lambda n: np.interp(n, _TIMED_TOKENS, curve) + slope * np.maximum(n - widest, 0)
     )
-    return TimedPasses(decoding, padding)
+    return PassTimes(decoding, padding)
 
 
 @jax.jit(donate_argnums=1)

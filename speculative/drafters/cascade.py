@@ -213,9 +213,9 @@ class CascadeDraftConfig(DraftConfig):
             costs, inner.prefill + middle.prefill, bytes=inner.bytes + middle.bytes
         )
 
-    def paced(self, drafter: Drafter, target: ModelTiming) -> Cascade:
+    def with_measured_costs(self, drafter: Drafter, target: ModelTiming) -> Cascade:
         assert isinstance(drafter, Cascade)
-        inner = self.inner.paced(drafter.inner, target)
+        inner = self.inner.with_measured_costs(drafter.inner, target)
         return drafter.replace(inner=inner, inner_costs=self._inner_estimate(target).costs)
 
     def build(self, target: LoadedModel, load: Load) -> Cascade:

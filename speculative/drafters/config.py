@@ -52,7 +52,7 @@ class DraftConfig(abc.ABC):
     @abc.abstractmethod
     def build(self, target: LoadedModel, load: Load) -> Drafter: ...
 
-    def paced(self, drafter: Drafter, target: ModelTiming) -> Drafter:
+    def with_measured_costs(self, drafter: Drafter, target: ModelTiming) -> Drafter:
         """`build`'s drafter, with these timings for any costs that it holds itself."""
         return drafter
 

@@ -208,9 +208,9 @@ class CopyOrDraftConfig(DraftConfig):
     def estimate(self, target: ModelTiming) -> DraftEstimate:
         return self.other.estimate(target)
 
-    def paced(self, drafter: Drafter, target: ModelTiming) -> CopyOr:
+    def with_measured_costs(self, drafter: Drafter, target: ModelTiming) -> CopyOr:
         assert isinstance(drafter, CopyOr)
-        return drafter.replace(other=self.other.paced(drafter.other, target))
+        return drafter.replace(other=self.other.with_measured_costs(drafter.other, target))
 
     def build(self, target: LoadedModel, load: Load) -> CopyOr:
         return CopyOr(self.other.build(target, load))

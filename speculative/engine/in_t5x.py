@@ -68,7 +68,7 @@ class T5xDecoding:
 
     def beam_search(self, source: Array, prefix: Array, length: int, options: Options) -> Decodes:
         rules, batch = self._rules_builder.rules(options), self._own_rows(len(source))
-        tree = self._policy.first_beam_tree(options, Workload(batch, batch))
+        tree = self._policy.planner.first_beam_tree(options, Workload(batch, batch))
         decoder = self._policy.beam_search(tree, options, rules).replace(counts_prefix=True)
         batch_inputs = _as_batch(source, prefix, length, length, seed=jnp.uint32(0))
         final = run_to_the_end(decoder, batch_inputs, length)

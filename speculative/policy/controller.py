@@ -17,8 +17,6 @@ _REVIEW_SECONDS = 1.0  # Of decoding between two decisions. Each takes a millise
 _FIRST_SECONDS = 0.25  # Before the first guess is reviewed.
 _LONG_OUTPUT = 1024  # Tokens. Greater limits are treated alike.
 _FIRST_BLOCKS = 4  # In the first call of a strategy that has not been timed.
-# Timed passes are dropped if plain decoding beats them so clearly: the machine was busy then.
-_STALE_PASSES = 0.7
 
 
 class Choice(NamedTuple):
@@ -73,10 +71,10 @@ class FirstGuess(Controller):
     def choose(self, size: int, rows: int) -> Choice:
         if self._may_choose and size != self._size:
             self._size, work = size, self._work._replace(size=size, rows=rows)
-            strategy = self._policy.first_guess(self._options, work)
-            self._choice = Choice(
-                self._policy.decoder(strategy, self._options, self._rules), strategy
-            )
+            planner = self._policy.planner
+            strategy = planner.first_guess(self._options, work)
+            decoder = self._policy.decoder(strategy, self._options, self._rules, planner)
+            self._choice = Choice(decoder, strategy)
         return self._choice
 
     @property
@@ -99,11 +97,11 @@ class Timed(FirstGuess):
         self._decision = decisions[limit]
         strategy = self._decision.strategy
         if strategy == PLAIN and not self._decision.is_trial:
-            self._policy.say_plain("no draft has been timed as faster on this device")
+            self._policy.log_drafting_disabled("no draft has been timed as faster on this device")
         if not self._may_choose:
             self.is_outdated = strategy != self._choice.strategy
         elif not self._size or strategy != self._choice.strategy:
-            decoder = self._policy.decoder(strategy, self._options, self._rules, timed=True)
+            decoder = self._policy.decoder(strategy, self._options, self._rules, self._planner)
             self._choice = Choice(decoder, strategy)
         self._size = size
         return self._choice
@@ -127,11 +125,11 @@ class Timed(FirstGuess):
         tokens = statistics.fmean(added for added, calls in rows if calls == blocks)
         trials.add(strategy, seconds, blocks, tokens, call.setup_seconds)
         trials.compile_seconds = max(trials.compile_seconds, call.compile_seconds)
-        if strategy == PLAIN and seconds / tokens < _STALE_PASSES * step:
-            self._policy.forget_passes()
+        if strategy == PLAIN:
+            self._policy.timed_passes.observe_plain_step(seconds / tokens, expected=step)
 
     def observe_prefill(self, seconds: float, tokens: int) -> None:
-        guess = self._policy.timing.prefill + self._estimates[self._choice.strategy.draft].prefill
+        guess = self._planner.timing.prefill + self._estimates[self._choice.strategy.draft].prefill
         self._trials.add_prefill(from_first_host(seconds) / (guess * tokens))
 
     def observe_output(self, tokens: int) -> None:
@@ -140,7 +138,8 @@ class Timed(FirstGuess):
     def _enter(self, size: int, rows: int) -> None:
         """Takes up the timings of batches like this one."""
         policy, options = self._policy, self._options
-        self._estimates = policy.estimates(timed=True)
+        self._planner = policy.measured_planner
+        self._estimates = self._planner.estimates
         self._plain = self._estimates[PLAIN.draft].costs
         self._rows = rows
         rows = min(size, 1 << (rows - 1).bit_length()) if self._plain.skips_unused else size
@@ -151,14 +150,14 @@ class Timed(FirstGuess):
         self._trials: Trials = policy.trials.get(kind, options.num_beams)
 
     def _decide(self) -> Decision:
-        trials, work, policy = self._trials, self._work, self._policy
-        guesses = {each: self._guess(each) for each in policy.strategies(self._options, work.size)}
+        trials, work, planner = self._trials, self._work, self._planner
+        guesses = {each: self._guess(each) for each in planner.strategies(self._options, work.size)}
         estimates = {
             strategy: seconds + self._prefill_per_token(strategy)
             for strategy, seconds in trials.estimates(guesses).items()
         }
         if (fastest := trials.fastest(estimates)) is None:
-            first = policy.first_guess(self._options, work._replace(rows=self._rows), timed=True)
+            first = planner.first_guess(self._options, work._replace(rows=self._rows))
             return Decision(first, trials.clock + _FIRST_SECONDS, is_trial=True)
         trial = trials.next_trial(estimates, fastest, passes_are_timed=self._plain.skips_unused)
         return trial or Decision(fastest, trials.clock + _REVIEW_SECONDS, is_trial=False)

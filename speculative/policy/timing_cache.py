@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from speculative.cost_model.passes import TimedPasses, time_passes
+from speculative.cost_model.passes import PassTimes, time_passes
 from speculative.hardware import host
 from speculative.io import cache, progress
 from speculative.kernels import Backend
@@ -22,7 +22,7 @@ _DISK_BYTES = 1 << 24
 _SAVE_SECONDS = 10  # Between writes. The last is at the exit.
 
 
-def timed_passes(model: LoadedModel) -> TimedPasses:
+def timed_passes(model: LoadedModel) -> PassTimes:
     """Times the model, unless one of its shapes and precision has been timed on this machine."""
     path = _path(model.backend, model.config, model.bits)
     if (passes := _read(path)) is None:

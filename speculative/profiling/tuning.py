@@ -48,7 +48,9 @@ def load_candidates(
     yield from generators
     if "auto" in drafts:
         sibling = defaults.open_sibling(target)
-        for draft in defaults.candidates(plain.policy.timing, sibling, placement.free_bytes()):
+        for draft in defaults.candidates(
+            plain.policy.planner.timing, sibling, placement.free_bytes()
+        ):
             if draft.name not in named:
                 yield Generator(target, plain.target, [draft])
 

@@ -35,7 +35,8 @@ def test_any_strategy_may_follow_any_other(folders, load, family, kernels, sampl
 
     class Restless(controller.FirstGuess):
         def choose(self, size, rows):
-            decoder = self._policy.decoder(strategy := next(turns), self._options, self._rules)
+            strategy, policy = next(turns), self._policy
+            decoder = policy.decoder(strategy, self._options, self._rules, policy.planner)
             return controller.Choice(decoder, strategy)
 
     options = Options(

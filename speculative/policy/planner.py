@@ -1,0 +1,131 @@
+"""Chooses among a target's drafts from one estimate of what their passes cost."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from speculative.decoding.costs import GAMMAS
+from speculative.drafters.config import DraftConfig, DraftEstimate, costs_against
+from speculative.errors import Error
+from speculative.options import Options
+from speculative.policy.strategies import (
+    MIN_SPEEDUP,
+    PLAIN,
+    Strategy,
+    Workload,
+    best_beam_tree,
+    expected_speedup,
+    typical_output,
+)
+
+_MIN_BEAM_SPEEDUP = 1.1  # The least expected gain for a default draft. Beams' estimates are coarse.
+_OPTIMISTIC_ALPHA = 0.95  # A draft that the user named is left out only if it loses even at this α.
+_TREE_DEPTH = 7
+
+
+class Planner:
+    """A fixed γ gets the first of `drafts`. `is_default` says that the user named none of them.
+
+    `on_disabled` is given the reason whenever a first guess leaves drafting off.
+    """
+
+    def __init__(
+        self,
+        drafts: Sequence[DraftConfig],
+        is_default: bool,
+        timing: Any,
+        on_disabled: Callable[[str], None],
+    ) -> None:
+        self.timing = timing
+        self._drafts = drafts
+        self._is_default = is_default
+        self._on_disabled = on_disabled
+        # By the draft's name, with "none" for plain decoding.
+        self.estimates = {name: each.estimate(timing) for name, each in by_name(drafts).items()}
+        self.estimates[PLAIN.draft] = DraftEstimate(costs_against(timing, 0.0))
+
+    def first_guess(self, options: Options, work: Workload) -> Strategy:
+        if options.num_beams > 1:
+            return self.first_beam_tree(options, work)
+        if not self._drafts or options.gamma == 0:
+            return PLAIN
+        first, nodes = self._drafts[0], options.draft_nodes or 0
+        if options.gamma != "auto":
+            return Strategy(first.name, int(options.gamma), nodes)
+        if nodes:
+            return _tree(first, nodes)
+
+        output = min(work.limit, typical_output(work.input_tokens))
+
+        def speedup(draft: DraftConfig) -> float:
+            estimate = self.estimates[draft.name]
+            if not self._is_default:
+                estimate = DraftEstimate(estimate.costs.replace(alpha=_OPTIMISTIC_ALPHA))
+            return expected_speedup(estimate, work.size, work.input_tokens, output)
+
+        best = max(self._drafts, key=speedup)
+        if speedup(best) < MIN_SPEEDUP:
+            return self._plain_because(too_slow(first.name, work.rows))
+        return self._strategies_of(best, options, work.size)[0]
+
+    def first_beam_tree(self, options: Options, work: Workload) -> Strategy:
+        if not self._drafts or options.gamma == 0:
+            return PLAIN
+        trees, beams = self._beam_trees(options, work.size), options.num_beams
+        if not trees and (self._is_default or options.inherited.has_beams):
+            return self._plain_because("beam search needs a model as its draft")
+        if not trees:
+            raise Error(
+                "This draft cannot draft for beam search; with num_beams, use a model, self or a "
+                "ModelDrafter as the draft, or none."
+            )
+        seconds, tree = min(trees)
+        speedup = self.estimates[tree.draft].costs.target(work.size * beams) / seconds
+        is_asked_for = options.gamma != "auto" or options.draft_beams
+        if is_asked_for or speedup >= (_MIN_BEAM_SPEEDUP if self._is_default else 1):
+            return tree
+        return self._plain_because(too_slow(tree.draft, work.rows * beams))
+
+    def strategies(self, options: Options, size: int) -> list[Strategy]:
+        """All that are worth timing for a batch of that size."""
+        if options.num_beams > 1:
+            return [PLAIN, *(tree for _, tree in self._beam_trees(options, size))]
+        each = (self._strategies_of(draft, options, size) for draft in self._drafts)
+        return [PLAIN, *(strategy for strategies in each for strategy in strategies)]
+
+    def _plain_because(self, reason: str) -> Strategy:
+        self._on_disabled(reason)
+        return PLAIN
+
+    def _strategies_of(self, draft: DraftConfig, options: Options, size: int) -> list[Strategy]:
+        """The one to start with comes first."""
+        costs = self.estimates[draft.name].costs
+        if costs.skips_unused and not (self._is_default or costs.c):
+            # Whoever names `copy` expects long copies.
+            costs = costs.replace(alpha=_OPTIMISTIC_ALPHA)
+        first = costs.first_gamma(size)
+        # Where unused slots are skipped, the loop's own pacing makes a narrower program needless.
+        others = (g for g in GAMMAS if g > first or (g < first and not costs.skips_unused))
+        chains = [Strategy(draft.name, gamma) for gamma in (first, *others)]
+        may_branch = options.draft_nodes is None and options.allows_trees and draft.proposes_trees
+        nodes = self.timing.tree_nodes(size) if may_branch else 0
+        return [_tree(draft, nodes), *chains] if nodes else chains
+
+    def _beam_trees(self, options: Options, size: int) -> list[tuple[float, Strategy]]:
+        names = dict.fromkeys(draft.beam_draft.name for draft in self._drafts if draft.beam_draft)
+        return [best_beam_tree(name, self.estimates[name].costs, size, options) for name in names]
+
+
+def _tree(draft: DraftConfig, nodes: int) -> Strategy:
+    return Strategy(draft.name, min(_TREE_DEPTH, nodes), nodes)
+
+
+def too_slow(draft: str, rows: int) -> str:
+    if rows == 1:
+        return f"{draft} is expected to cost more than it saves on this device"
+    return f"{rows} rows at once keep this device busy, so {draft} would save no time"
+
+
+def by_name(drafts: Sequence[DraftConfig]) -> Mapping[str, DraftConfig]:
+    """The drafts, and those of their parts that draft for a beam search."""
+    configs = [*drafts, *(draft.beam_draft for draft in drafts if draft.beam_draft)]
+    return {config.name: config for config in configs}

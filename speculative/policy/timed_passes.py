@@ -1,0 +1,33 @@
+"""Times the models' passes, where the kernels allow it, so that a first guess need not be one.
+
+XLA would compile a program for each number of tokens, so there only whole loops are timed.
+"""
+
+from collections.abc import Iterable
+
+import jax
+
+from speculative.cost_model.passes import ModelTiming
+from speculative.decoding.protocols import Drafter
+from speculative.models.model import LoadedModel
+from speculative.policy import timing_cache
+
+# The timings are dropped if plain decoding beats them so clearly, since the machine was busy then.
+_STALE_SHARE = 0.7
+
+
+class TimedPasses:
+    """`timing` is the target's, with the measured times of every model that could be timed."""
+
+    def __init__(self, target: LoadedModel, drafters: Iterable[Drafter]) -> None:
+        nodes = jax.tree.leaves([target, *drafters], lambda node: isinstance(node, LoadedModel))
+        can_time = target.backend.skips_unused
+        self._models = [node for node in nodes if can_time and isinstance(node, LoadedModel)]
+        distinct = {(model.config, model.bits): model for model in reversed(self._models)}
+        timed = {key: timing_cache.timed_passes(model) for key, model in distinct.items()}
+        self.timing = ModelTiming.of(target)._replace(timed=timed)
+
+    def observe_plain_step(self, seconds: float, expected: float) -> None:
+        """If the timings prove stale, the next process takes them again."""
+        while self._models and seconds < _STALE_SHARE * expected:
+            timing_cache.forget_passes(self._models.pop())
