@@ -8,6 +8,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 import collections
 import dataclasses
 import functools
+import itertools
 import json
 import tarfile
 import types
@@ -17,10 +18,11 @@ import pytest
 
 import speculative
 from speculative.cli.main import main
+from speculative.cost_model.passes import ModelTiming, PassTimes
 from speculative.engine import programs
-from speculative.hardware import profiles
+from speculative.hardware import clock, profiles
 from speculative.loading.names import open_checkpoint
-from speculative.policy import controller
+from speculative.policy import timing_cache
 from tests import bucket as stand_in
 from tests import tiny
 from tests.processes import ROOT, with_last_values
@@ -70,10 +72,22 @@ def optimisation(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def clock(request, monkeypatch):
-    """Only where marked does a clock choose the draft, so that other tests' counts repeat."""
-    if not request.node.get_closest_marker("timed"):
-        monkeypatch.setattr(controller, "Timed", controller.FirstGuess)
+def fake_clock(request, monkeypatch):
+    """Tests run the controller that users get. Unless one is marked, each reading of the clock
+    adds a microsecond, passes take as long as was guessed, and no timing outlives its generator.
+    So counts repeat."""
+    if request.node.get_closest_marker("timed"):
+        return
+    ticks = itertools.count()
+    monkeypatch.setattr(clock, "now", lambda: next(ticks) * 1e-6)
+    monkeypatch.setattr(timing_cache, "_path", lambda *subject: None)
+    monkeypatch.setattr(timing_cache, "forget_passes", lambda model: None)
+    monkeypatch.setattr(timing_cache, "time_passes", guessed_passes)
+
+
+def guessed_passes(model):
+    guess = ModelTiming.of(model)
+    return PassTimes(guess.decoding, guess.padding)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -2,6 +2,7 @@
 
 import gc
 import numbers
+import os
 import sys
 import sysconfig
 import types
@@ -10,7 +11,8 @@ from collections.abc import Hashable, Iterable, Iterator
 import numpy as np
 import xxhash
 
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 _PLAIN = {str, bytes, int, type(None)}
 _CONTAINERS = {"argparse", "builtins", "collections", "functools", "types"}
 
@@ -54,7 +56,9 @@ def _parts(value: object, own_package: str) -> Iterable[object]:
     def is_library(module: object) -> bool:
         """A library's code does not change, and its objects' inner state is not a setting."""
         path = getattr(sys.modules.get(str(module)), "__file__", None) or ""
-        is_installed = path.startswith(_INSTALLED) and _package(module) != own_package
+        is_packaged = not _PACKAGE_FOLDERS.isdisjoint(path.split(os.sep))
+        is_installed = is_packaged or path.startswith(_STANDARD_LIBRARY)
+        is_installed &= _package(module) != own_package
         return is_installed or _package(module) in ("speculative", *sys.builtin_module_names)
 
     if isinstance(value, dict):

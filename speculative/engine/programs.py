@@ -2,7 +2,6 @@
 
 import collections
 import threading
-import time
 from collections.abc import Callable, Hashable
 
 import jax
@@ -10,7 +9,7 @@ from jaxtyping import PyTree
 
 from speculative import kernels
 from speculative.engine import saved_programs
-from speculative.hardware import host
+from speculative.hardware import clock, host
 from speculative.io import progress
 from speculative.kernels import Backend
 from speculative.kernels.partitioning import wait_for_other_hosts
@@ -86,17 +85,17 @@ class Programs:
 
         if (found := _look_up(key)) is not None:
             return found
-        asked = time.perf_counter()
+        asked = clock.now()
         with _compiling:
             if (found := _look_up(key)) is None:
-                began = time.perf_counter()
+                began = clock.now()
                 found = saved_programs.load_or_build(key, self._backend, build)
                 _keep(key, found)
                 host.release_freed_memory()
                 wait_for_other_hosts()
-                self.seconds += time.perf_counter() - began
+                self.seconds += clock.now() - began
                 self.count += 1
-        self._thread.seconds = self.thread_seconds + time.perf_counter() - asked
+        self._thread.seconds = self.thread_seconds + clock.now() - asked
         return found
 
 

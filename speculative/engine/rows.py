@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import time
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from speculative.engine import slots
 from speculative.engine.programs import Programs
 from speculative.engine.request import Request
 from speculative.engine.shapes import padded_column
+from speculative.hardware import clock
 from speculative.kernels.partitioning import wait_for_other_hosts
 from speculative.policy.strategies import PLAIN
 
@@ -40,10 +40,10 @@ class Stopwatch:
     def timing(self) -> Iterator[Callable[[], float]]:
         """Adds the time, less this thread's compiling, to the totals. Its value gives that time."""
         wait_for_other_hosts()
-        began = time.perf_counter() - self.programs.thread_seconds
+        began = clock.now() - self.programs.thread_seconds
         seconds = 0.0
         yield lambda: seconds
-        seconds = time.perf_counter() - self.programs.thread_seconds - began
+        seconds = clock.now() - self.programs.thread_seconds - began
         self.unshared_seconds += seconds
         self.stats.seconds += seconds
 
