@@ -41,7 +41,7 @@ from bench import (
 from bench.report import Report
 from speculative.hardware import host
 from speculative.kernels.native import build
-from speculative.options import DTYPES
+from speculative.options.loading import DTYPES
 
 # Each suite, and its default numbers of sentences and articles.
 SUITES = {

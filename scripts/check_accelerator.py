@@ -18,7 +18,6 @@ import jax
 import numpy as np
 
 from speculative import Error
-from speculative.cost_model.passes import profile_of
 from speculative.decoding import loop
 from speculative.drafters.registry import parse_draft
 from speculative.engine.request import Prompt
@@ -121,7 +120,7 @@ def block_seconds(generator: Generator, prompts: Sequence[Prompt], options: Opti
 
 def bandwidth_share(model: Any, seconds: float) -> float:
     """Of the device's published bandwidth, for a pass that reads the model's weights once."""
-    return model.step_bytes() / seconds / profile_of(model.backend).bandwidth
+    return model.step_bytes() / seconds / model.backend.profile.bandwidth
 
 
 def estimated_seconds(
@@ -139,7 +138,7 @@ def estimated_seconds(
         "plain_step": float(expected.costs.target(1)),
         "draft_step": float(expected.costs.draft(1)),
         "target_pass": float(expected.costs.target(_GAMMA + 1)),
-        "bandwidth_step": target.step_bytes / profile_of(target.backend).bandwidth,
+        "bandwidth_step": target.step_bytes / target.backend.profile.bandwidth,
     }
 
 

@@ -5,8 +5,10 @@ set -euo pipefail
 source "$(dirname "$0")/environment.sh"
 activate
 
-exec speculative generate --gin_file=pairs/t5_large_small.gin --compare --batch_size 1 \
-  --prefix "translate English to German: " "$@" \
+# A flag takes one value, so the user's own prefix replaces this one.
+[[ " $*" == *" --prefix"* ]] || set -- --prefix "translate English to German: " "$@"
+exec speculative generate --gin_file=pairs/t5_large_small.gin --gin.generate.batch_size=1 \
+  --compare "$@" \
   "The committee will meet again next week to discuss the new budget." \
   "Scientists have found that the ice in the Arctic is melting faster than they had expected." \
   "She missed the last train, so she had to spend the night in a small hotel near the station." \

@@ -55,7 +55,10 @@ def decode(
     require_whole("max_new_tokens", max_new_tokens, 1)
     seed = 0 if seed is None else seed
     known_seed = {} if isinstance(seed, jax.Array) else {"seed": seed}
-    options = Options.from_keywords(keywords | known_seed | {"max_new_tokens": max_new_tokens})
+    search = {"beam_search": target.beam_search} if isinstance(target, LoadedModel) else {}
+    options = Options.from_keywords(
+        search | keywords | known_seed | {"max_new_tokens": max_new_tokens}
+    )
     if options.logprobs and options.num_beams > 1:
         raise Error("decode gives no logprobs for beams; leave logprobs or num_beams out.")
     inputs = checks.checked_inputs(inputs)

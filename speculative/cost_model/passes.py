@@ -12,7 +12,6 @@ from jaxtyping import Array
 
 from speculative.decoding.costs import Number, PassTime
 from speculative.decoding.protocols import Inputs
-from speculative.hardware.profiles import Profile
 from speculative.kernels import Backend, matrix_bits
 from speculative.models.config import ModelCache, ModelConfig
 from speculative.models.model import LoadedModel
@@ -36,10 +35,6 @@ class PassTimes(NamedTuple):
 
 
 Timed: TypeAlias = Mapping[tuple[ModelConfig, int], PassTimes]  # By the model and its bits.
-
-
-def profile_of(backend: Backend) -> Profile:
-    return backend.profile
 
 
 def roofline(reading: float, arithmetic: Number) -> Number:
@@ -72,7 +67,7 @@ class ModelTiming(NamedTuple):
 
     def tree_nodes(self, rows: int) -> int:
         """The default size of a draft tree. Only a lone sequence has room for one."""
-        return profile_of(self.backend).tree_nodes if rows <= self.backend.replicas else 0
+        return self.backend.profile.tree_nodes if rows <= self.backend.replicas else 0
 
     @property
     def step_bytes(self) -> float:
@@ -84,7 +79,7 @@ class ModelTiming(NamedTuple):
     def decoding(self) -> PassTime:
         if passes := self.timed.get((self.config, self.bits)):
             return passes.decoding
-        config, profile = self.config, profile_of(self.backend)
+        config, profile = self.config, self.backend.profile
         overhead = config.sizes.step_calls * profile.call_seconds
         reading = self.step_bytes / profile.bandwidth
         products = sum(n / self._multiply_adds(bits) for n, bits in self._step_weights)
@@ -96,7 +91,7 @@ class ModelTiming(NamedTuple):
     @property
     def padding(self) -> float | None:
         """See `Costs.padding`. The guess is the time to clear a slot's logits."""
-        profile = profile_of(self.backend)
+        profile = self.backend.profile
         if not profile.skips_unused:
             return None
         passes = self.timed.get((self.config, self.bits))
@@ -115,7 +110,7 @@ class ModelTiming(NamedTuple):
 
     def _multiply_adds(self, bits: int) -> float:
         devices = self._parts * self.backend.replicas
-        return profile_of(self.backend).multiply_adds[bits] * devices
+        return self.backend.profile.multiply_adds[bits] * devices
 
     @property
     def _parts(self) -> int:

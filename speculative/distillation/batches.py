@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from speculative.decoding.protocols import Inputs
 from speculative.distillation.examples import Example
-from speculative.engine.shapes import round_up
+from speculative.engine.sizing import round_up
 
 MOST_TOKENS = 8192  # In a batch, for each replica.
 _FEWEST_TOKENS = 512

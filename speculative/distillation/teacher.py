@@ -9,7 +9,6 @@ import ml_dtypes
 import numpy as np
 from jaxtyping import Array
 
-from speculative.cost_model.passes import profile_of
 from speculative.decoding.protocols import Inputs
 from speculative.distillation.examples import Example
 from speculative.engine import shapes
@@ -70,7 +69,7 @@ class Teacher:
     def _widths(self, prompt: Prompt) -> tuple[int, int]:
         """One of a few shapes, since each is compiled."""
         source, prefix = shapes.widths_of(shapes.to_inputs([prompt], 1, self._target))
-        return source, max(prefix, profile_of(self._target.backend).input_widths[0])
+        return source, max(prefix, self._target.backend.profile.input_widths[0])
 
     def _read(self, inputs: Any, output_lengths: list[int]) -> list[Example]:
         layers = self._state_layers

@@ -116,7 +116,8 @@ class ModelDraftConfig(DraftConfig):
         return () if self.checkpoint.name == self.target_name else (self.checkpoint,)
 
     def fingerprints(self) -> Fingerprints:
-        return {self.name: each.fingerprints(each.tokenizer) for each in self.checkpoints}
+        own = self.checkpoint
+        return {self.name: own.fingerprints(own.tokenizer)} if self.checkpoints else {}
 
     @property
     def beam_draft(self) -> Self:

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from speculative.cost_model.passes import profile_of
 from speculative.decoding.protocols import Inputs
 from speculative.engine import shapes, sizing, slots
 from speculative.engine.prefix_cache import (
@@ -57,7 +56,7 @@ class Prefiller:
         slot_count = inputs.source.shape[1] if model.has_encoder else capacity
         token_bytes = row_bytes * model.backend.replicas / len(inputs.prefix) / slot_count
         # XLA runs an encoder on every row of a batch, or on none.
-        skips_rows = profile_of(model.backend).skips_unused or not model.has_encoder
+        skips_rows = model.backend.profile.skips_unused or not model.has_encoder
 
         cached = []
         for row, text in enumerate(texts):
@@ -97,7 +96,7 @@ class Prefiller:
         # A decoder's prefill leaves the last token to the first block.
         prompts = [Prompt(0, text if model.has_encoder else [*text, 0], False)]
         inputs = shapes.to_inputs(prompts, model.backend.replicas, model)
-        capacity = inputs.prefix.shape[1] + profile_of(model.backend).first_capacity
+        capacity = inputs.prefix.shape[1] + model.backend.profile.first_capacity
         self.prefill(model, prompts, inputs, capacity)
 
     def _read(
@@ -109,7 +108,7 @@ class Prefiller:
         if model.has_encoder:
             unread = inputs._replace(source_length=inputs.source_length - num_cached)
             num_cached = np.zeros(batch, np.int32)
-            if hits and not profile_of(model.backend).skips_unused:
+            if hits and not model.backend.profile.skips_unused:
                 begin = _begin_empty
         cache = run(begin, model, unread, capacity=capacity)
         for row, hit in hits.items():

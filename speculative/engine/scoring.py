@@ -8,7 +8,8 @@ from speculative.decoding import scoring
 from speculative.decoding.rules import FAULTS, Fault
 from speculative.engine.prefill import Prefiller
 from speculative.engine.request import Prompt
-from speculative.engine.shapes import bucket, padded_batch_size, round_up, to_inputs
+from speculative.engine.shapes import padded_batch_size, to_inputs
+from speculative.engine.sizing import bucket, round_up
 from speculative.errors import Error
 from speculative.kernels.partitioning import to_host
 from speculative.models.model import LoadedModel

@@ -5,20 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from speculative.cost_model.passes import profile_of
 from speculative.decoding.protocols import Inputs
 from speculative.decoding.state import BatchInputs
 from speculative.engine import sizing
 from speculative.engine.request import Prompt, Request
 from speculative.engine.sizing import Geometry
-from speculative.engine.sizing import bucket as bucket
-from speculative.engine.sizing import round_up as round_up
 from speculative.models.model import LoadedModel
 
 
 def geometry_of(target: LoadedModel) -> Geometry:
     backend = target.backend
-    return Geometry(profile_of(backend), backend.replicas, target.has_encoder, target.max_positions)
+    return Geometry(backend.profile, backend.replicas, target.has_encoder, target.max_positions)
 
 
 def padded_batch_size(needed: int, target: LoadedModel, most: int | None = None) -> int:

@@ -47,9 +47,9 @@ _GPU_LAUNCH_SECONDS = 5e-6  # A guess, for a product or attention with the small
 _CUDA_LAUNCH_SECONDS = 1.7e-6  # From flan_t5_small's pass on an H100.
 
 
-def for_xla(platform: str, device_kind: str) -> Profile:
-    if platform == "cpu":
-        return xla_cpu()
+def for_xla(platform: str, device_kind: str, hosts: int) -> Profile:
+    if platform == "cpu":  # Hosts with unlike cores must still make the same first guess.
+        return xla_cpu(host.thread_count() if hosts == 1 else _CORES_THAT_FILL_THE_BUS)
     return tpu(device_kind) if platform == "tpu" else gpu(device_kind)
 
 
@@ -70,8 +70,7 @@ def native_cpu() -> Profile:
     )
 
 
-def xla_cpu() -> Profile:
-    cores = host.thread_count()
+def xla_cpu(cores: int) -> Profile:
     return Profile(
         bandwidth=_CORE_BANDWIDTH * min(cores, _CORES_THAT_FILL_THE_BUS),
         multiply_adds={bits: rate * cores for bits, rate in _XLA_MULTIPLY_ADDS.items()},

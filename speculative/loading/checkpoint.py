@@ -31,6 +31,7 @@ class Checkpoint(abc.ABC):
     name: str
     generation_config: Json  # The model's defaults for decoding, by transformers' names.
     revision: str | None = None  # The commit on the Hugging Face hub.
+    beam_search: ClassVar[str] = "transformers"  # The search of the library that it comes from.
     has_hub_siblings: ClassVar[bool]  # Otherwise its default draft comes from T5X's bucket.
 
     @property
@@ -100,7 +101,7 @@ class Checkpoint(abc.ABC):
                 quantized_cache.load_or_read, identity, config.parameters, read
             )
         del self.weights  # Open tensors may hold memory.
-        return LoadedModel(read(), config, backend)
+        return LoadedModel(read(), config, backend, beam_search=self.beam_search)
 
     def abstract(self, backend: Backend, bits: int | None = None) -> LoadedModel:
         """What `load` would give on XLA, with shapes in place of the weights."""

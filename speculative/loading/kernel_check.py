@@ -28,8 +28,8 @@ _MOST_ERROR = 0.05  # Relative to the logits' size. bfloat16's rounding gives ab
 _POSITION, _CAPACITY, _SOURCE_LENGTH = 253, 336, 40
 _LONG_CHAIN = 72  # Past this, no further tokens change which kernels run.
 # A tree, and the places in its block of a branch whose slots are not its positions.
-_PARENTS = np.int32([[-1, -1, 1, 0, 2, 2, 5, 4, 6, 6, 9, 8, 10, 10, 13]])
-_BRANCH = np.int32([0, 2, 3, 6, 7, 10, 11, 14])
+_PARENTS = np.array([[-1, -1, 1, 0, 2, 2, 5, 4, 6, 6, 9, 8, 10, 10, 13]], np.int32)
+_BRANCH = np.array([0, 2, 3, 6, 7, 10, 11, 14], np.int32)
 
 
 def require_working(config: ModelConfig, backend: Backend) -> None:
@@ -75,7 +75,9 @@ def _logits(config: ModelConfig, backend: Backend) -> tuple[Array, Array, dict[s
 
     nodes = x[:, -_PARENTS.size - 1 :].copy()
     nodes[:, _BRANCH] = x[:, :n]
-    tree = jax.jit(trees.of_block, static_argnums=2)(_PARENTS, np.int32([_POSITION]), _CAPACITY)
+    tree = jax.jit(trees.of_block, static_argnums=2)(
+        _PARENTS, np.array([_POSITION], np.int32), _CAPACITY
+    )
     others = {
         "a chain": _score(model, start, x[:, :n])[0],
         "a long chain": _score(model, start, x)[0][:n],

@@ -27,6 +27,7 @@ class T5xCheckpoint(Checkpoint):
     """A `checkpoint_N` folder, its parent, or a public checkpoint's short name."""
 
     has_hub_siblings = False
+    beam_search = "t5x"
 
     def __init__(self, name: str) -> None:
         self.name, self.generation_config = name, {}

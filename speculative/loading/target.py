@@ -29,10 +29,19 @@ class Target(NamedTuple):
         location = os.fspath(loading.vocabulary)
         return cls(checkpoint, read_tokenizer(location, checkpoint.config.has_encoder))
 
+    def quiet_options(self, given: Mapping[str, Any], **defaults: Any) -> Options:
+        """`given` overrides the generation config, which overrides `defaults`."""
+        checkpoint = self.checkpoint
+        defaults = {"beam_search": checkpoint.beam_search} | defaults
+        return generation_config.follow(
+            given, checkpoint.generation_config, checkpoint.config.has_encoder, defaults
+        )
+
     def options(self, given: Mapping[str, Any], **defaults: Any) -> Options:
         """`quiet_options`, with notices of what was inherited and of what has no effect."""
         options = self.quiet_options(given, **defaults)
-        usual = Options().keywords | {"beam_search": self.beam_search, "length_penalty": 1.0}
+        usual = Options().keywords | {"length_penalty": 1.0}
+        usual["beam_search"] = self.checkpoint.beam_search
         followed = [
             f"{name}={excerpt(value)}"
             for name, value in options.keywords.items()

@@ -36,6 +36,8 @@ class LoadedModel:
     backend: Backend = dataclasses.field(metadata={"static": True})
     keeps_states: bool = dataclasses.field(default=False, metadata={"static": True})
     kept_layers: tuple[int, ...] = dataclasses.field(default=(), metadata={"static": True})
+    # The search that `decode` takes by default, which is that of its checkpoint's library.
+    beam_search: str = dataclasses.field(default="t5x", metadata={"static": True})
 
     @property
     def vocab_size(self) -> int:

@@ -131,7 +131,8 @@ class Options:
         False, "beams",
         Domain("literal", lambda value: isinstance(value, bool) or value == "never",
                "true, false or never"),
-        "For transformers' search: true, false (default) or never.", transformers_name="early_stopping",
+        "For transformers' search: true, false (default) or never.",
+        transformers_name="early_stopping",
     )  # fmt: skip
 
     min_new_tokens: int = option(
@@ -140,11 +141,13 @@ class Options:
     )  # fmt: skip
     repetition_penalty: float = option(
         1.0, "controls", number(lambda value: value >= 1e-30, "above 0, from 1e-30 to 1e30"),
-        "Above 1, lowers the tokens that were seen. Default 1.", transformers_name="repetition_penalty",
+        "Above 1, lowers the tokens that were seen. Default 1.",
+        transformers_name="repetition_penalty",
     )  # fmt: skip
     no_repeat_ngram_size: int = option(
         0, "controls", whole(0, MAX_NGRAM),
-        "No run of so many tokens occurs twice. Default 0: off.", transformers_name="no_repeat_ngram_size",
+        "No run of so many tokens occurs twice. Default 0: off.",
+        transformers_name="no_repeat_ngram_size",
     )  # fmt: skip
     bad_words: Sequence[str | Sequence[int]] = option(
         (), "controls", Domain("texts", _is_word, "text or ids"),

@@ -3,7 +3,7 @@
 import base64
 import csv
 import json
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jinja2
 
@@ -12,12 +12,10 @@ from speculative.errors import printable
 from speculative.io.storage import Folder
 from speculative.profiling import export
 from speculative.reproduction import figures, layout, markup, tables
+from speculative.reproduction.experiments import Experiments, StoredTrace
 from speculative.reproduction.setting import ITEMS
 from speculative.runs.resuming import damaged
 from speculative.runs.run_folder import RunFolder, read_json
-
-if TYPE_CHECKING:
-    from speculative.reproduction.experiments import Experiments
 
 _ABOUT = "about.json"
 
@@ -85,7 +83,7 @@ def _section(folder: Folder, name: str) -> dict[str, Any] | None:
         return None
     if is_figure:
         image = base64.b64encode(content).decode()
-        trace = read_json(folder, f"{name}.json", figures.StoredTrace)
+        trace = read_json(folder, f"{name}.json", StoredTrace)
         return {"title": title, "caption": caption, "image": image, "trace": trace}
     try:
         table = layout.arrange(name, content.decode())

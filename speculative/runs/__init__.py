@@ -1,1 +1,1 @@
-"""Stored work that a command resumes: run folders, jobs' files, and what identifies their models."""
+"""Stored work that a command resumes: run folders, jobs' files, and their models' identities."""

@@ -105,13 +105,18 @@ def _load(folder: Path, name: str, config: Json) -> Any:
     else:
         auto_config = transformers.PreTrainedConfig(**chosen_by)
     listed = {} if "added_tokens_decoder" in settings else _listed_special_tokens(folder)
+    # mBART-50's class fails on a saved source language that a fine-tune added.
+    language = settings.get("src_lang") if str(named).startswith("MBart50") else None
+    changes = listed | ({"src_lang": "en_XX"} if language else {})
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(
-            folder, config=auto_config, trust_remote_code=False, local_files_only=True, **listed
+            folder, config=auto_config, trust_remote_code=False, local_files_only=True, **changes
         )
     except Exception:
         _name_a_damaged_file(folder)
         raise
+    if language:
+        tokenizer.init_kwargs["src_lang"] = language
     if tokenizer.is_fast and type(tokenizer.backend_tokenizer.model).__name__ == "Unigram":
         _restore_sentencepiece(tokenizer.backend_tokenizer, folder)
     return tokenizer

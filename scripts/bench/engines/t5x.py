@@ -16,7 +16,7 @@ from t5x import decoding, models
 from t5x.examples.t5 import network
 
 from bench.engines import EOS, Engine, Rows, through_eos, timed
-from speculative.engine.shapes import bucket
+from speculative.engine.sizing import bucket
 from speculative.loading.names import open_checkpoint
 
 _USUAL_LENGTH = 128  # T5X's cost grows with its buffer, so it gets the full one only if needed.

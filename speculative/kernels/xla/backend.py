@@ -27,7 +27,7 @@ class XlaBackend(Backend):
 
     @property
     def profile(self) -> profiles.Profile:
-        return profiles.for_xla(self.platform, self.device.device_kind)
+        return profiles.for_xla(self.platform, self.device.device_kind, jax.process_count())
 
     @property
     def fewest_bits(self) -> int:
