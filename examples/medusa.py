@@ -53,7 +53,8 @@ class Medusa(struct.PyTreeNode):
 def examples(generator: speculative.Generator, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
     """Each state of the target, with the token that it chose and the next ones."""
     read = jax.jit(lambda target, inputs: target.hidden_states(target.forward(inputs)[1]))
-    states, tokens = [], []
+    states = []
+    tokens = []
     for first in range(0, len(texts), 64):
         batch = texts[first : first + 64]
         outputs = [result.tokens for result in generator.generate(batch, max_new_tokens=LONGEST)]
@@ -91,13 +92,15 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=1000)
     arguments = parser.parse_args()
     texts = [arguments.prefix + line for line in arguments.file.read_text("utf-8").splitlines()]
-    held_out, training = texts[::10], [text for i, text in enumerate(texts) if i % 10]
+    held_out = texts[::10]
+    training = [text for i, text in enumerate(texts) if i % 10]
 
     generator = speculative.load(arguments.target, draft=None, kernels="xla")  # For gradients.
     medusa = fit(generator.target, *examples(generator, training), arguments.steps)
     drafted = generator.with_draft(medusa).generate(held_out, gamma=HEADS, max_new_tokens=LONGEST)
     plain = generator.generate(held_out, max_new_tokens=LONGEST)
-    tokens, calls = sum(len(r.tokens) for r in drafted), sum(r.target_calls for r in drafted)
+    tokens = sum(len(r.tokens) for r in drafted)
+    calls = sum(r.target_calls for r in drafted)
     print(
         "The same tokens as plain decoding:",
         [r.tokens for r in drafted] == [r.tokens for r in plain],

@@ -60,14 +60,16 @@ def best_seconds(run: Callable[[], object], budget: float = 1.0) -> float:
 
 def measure_limits() -> Limits:
     with tempfile.TemporaryDirectory() as folder:
-        source, path = Path(__file__).parent / "bench" / "peak.cc", Path(folder, "peak.so")
+        source = Path(__file__).parent / "bench" / "peak.cc"
+        path = Path(folder, "peak.so")
         build.compile_source(source, path, "-shared", "-fPIC", *build.chosen_variant().flags)
         peak = ctypes.CDLL(str(path))
     parts = np.array_split(np.ones(_BEYOND_CACHES, np.uint8), host.thread_count())
 
     def rate(name: str) -> float:
         function = peak[name]
-        function.argtypes, function.restype = [ctypes.c_void_p, ctypes.c_int64], ctypes.c_int64
+        function.argtypes = [ctypes.c_void_p, ctypes.c_int64]
+        function.restype = ctypes.c_int64
 
         def run() -> int:
             return sum(pool.map(lambda part: function(part.ctypes.data, part.size - 64), parts))
@@ -130,7 +132,8 @@ def attentions(x: jax.Array, caches: Sequence[KVCache], span: Span, length: jax.
 
 
 def report_attention(batch: int, queries: int, keys: int, limits: Limits) -> None:
-    shape, length = (batch, keys, _HEADS, _HEAD_SIZE), np.full(batch, keys)
+    shape = (batch, keys, _HEADS, _HEAD_SIZE)
+    length = np.full(batch, keys)
     x = np.random.default_rng(0).standard_normal(shape, np.float32) / 8
     caches = [jax.jit(_BACKEND.fill_cache)(x, x, length) for _ in range(_ATTENTION_LAYERS)]
     span = Span(jax.numpy.zeros(batch, int), jax.numpy.full(batch, queries))
@@ -150,7 +153,8 @@ def main() -> None:
     parser.add_argument("--rows", nargs="+", type=int, default=[1, 4, 8, 16, 32, 512])
     arguments = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
-    limits, threads = measure_limits(), host.thread_count()
+    limits = measure_limits()
+    threads = host.thread_count()
     print(f"{host.cpu_name()}, {build.instruction_set()}, {threads} threads")
     print("Limits: {:.1f} GB/s; {:.0f} G float32 and {:.0f} G int8 multiply-adds a second".format(
         *(limit / 1e9 for limit in limits)

@@ -54,7 +54,8 @@ def random_generator(
     target: str, draft: str, dtype: str | None, kernels: str = "auto"
 ) -> Generator:
     source = Target(open_checkpoint(target), None)
-    config, devices = parse_draft(draft, source), placement.Devices.of_this_job()
+    config = parse_draft(draft, source)
+    devices = placement.Devices.of_this_job()
     others = [checkpoint.config for checkpoint in config.checkpoints]
     if jax.default_backend() == "cpu":
         kernels = "xla"  # The native kernels have no random weights, and no accelerator.
@@ -65,7 +66,8 @@ def random_generator(
 
 
 def with_default_draft(generator: Generator) -> Generator:
-    sibling, free = defaults.open_sibling(generator.source, fetch=False), placement.free_bytes()
+    sibling = defaults.open_sibling(generator.source, fetch=False)
+    free = placement.free_bytes()
     drafts = defaults.default_drafts(generator.policy.planner.timing, sibling, free)
     return Generator(generator.source, generator.target, drafts, random_model, is_default=True)
 
@@ -98,8 +100,11 @@ def measured_seconds(
     draft_share = _GAMMA * costs.c / (_GAMMA * costs.c + costs.v[_GAMMA])
 
     started = generator.first_batch(prompts, options)
-    decoder, state, no_blocks = started.decoder, started.start(), (np.int32(0), np.int32(1))
-    program, entries = generator.programs.get(loop.run, decoder, state, *no_blocks, donate=(1,)), []
+    decoder = started.decoder
+    state = started.start()
+    no_blocks = (np.int32(0), np.int32(1))
+    program = generator.programs.get(loop.run, decoder, state, *no_blocks, donate=(1,))
+    entries = []
     for _ in range(_REPEATS):
         began = time.perf_counter()
         _, state = jax.block_until_ready(program(decoder, state, *no_blocks))
@@ -153,7 +158,8 @@ def main() -> int:
     parser.add_argument("--output", type=Path, default=Path("accelerator.json"))
     parser.add_argument("--target", help="default: the largest T5 1.1 that fits")
     parser.add_argument("--kernels", default="auto", choices=["auto", "cuda", "xla"])
-    arguments, on_cpu = parser.parse_args(), jax.default_backend() == "cpu"
+    arguments = parser.parse_args()
+    on_cpu = jax.default_backend() == "cpu"
     target = arguments.target or (SMALL if on_cpu else largest_that_fits())
     options = Options(gamma=_GAMMA, max_new_tokens=16 if on_cpu else 128)
     report: dict[str, Any] = {"device": provenance.device_name(), "versions": provenance.versions()}

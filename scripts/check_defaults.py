@@ -34,11 +34,10 @@ def questions(target: str, articles: list[str]) -> list[object]:
 
 def summaries(target: str, articles: list[str]) -> list[object]:
     """Those that fit the model's positions."""
-    input_processor, prefix = (
-        InputProcessor.of(Target.open(target)),
-        "summarize: " * samples.takes_prefix(target),
-    )
-    texts, most = (prefix + text for text in articles), input_processor.most_tokens(Options())
+    input_processor = InputProcessor.of(Target.open(target))
+    prefix = "summarize: " * samples.takes_prefix(target)
+    texts = (prefix + text for text in articles)
+    most = input_processor.most_tokens(Options())
     return [text for text in texts if len(input_processor.tokens(text, "")) <= most]
 
 
@@ -49,7 +48,8 @@ def main() -> int:
     parser.add_argument("--articles", type=int, default=10)
     parser.add_argument("--chat", action="store_true", help="ask questions about long articles")
     arguments = parser.parse_args()
-    target, articles = arguments.target, samples.shuffled(arguments.cnn, "article")
+    target = arguments.target
+    articles = samples.shuffled(arguments.cnn, "article")
     inputs = (questions if arguments.chat else summaries)(target, articles)[: arguments.articles]
 
     command = [sys.executable, "-m", "speculative", "generate", "--json", "--target", target]

@@ -41,7 +41,8 @@ def main() -> int:
     search = lengths | {"num_beams": arguments.num_beams}
     tasks = samples.by_task(arguments)
 
-    dtype, own_kernels = arguments.dtype, arguments.kernels[0] if arguments.dtype else "auto"
+    dtype = arguments.dtype
+    own_kernels = arguments.kernels[0] if arguments.dtype else "auto"
     plain = speculative.load(arguments.target, "none", kernels=own_kernels, dtype=dtype)
     references = {task: plain.generate(texts, **search) for task, texts in tasks.items()}
     differences = 0

@@ -45,7 +45,8 @@ def main() -> int:
         for text in samples.shuffled(arguments.cnn, "article")[: arguments.articles]
     ]
     ours = speculative.load(arguments.target)
-    theirs, faults = Worker(Contender("transformers", "transformers", {}), arguments.target), 0
+    theirs = Worker(Contender("transformers", "transformers", {}), arguments.target)
+    faults = 0
     for name in arguments.settings:
         settings = {"max_new_tokens": 48} | SETTINGS[name]
         results = ours.generate(inputs, beam_search="transformers", logprobs=True, **settings)

@@ -45,10 +45,12 @@ def public_case(model: Model, tokenizer: transformers.PreTrainedTokenizerBase, t
     ids = torch.tensor([tokenizer.encode(text)])
     output = model.generate(ids, max_new_tokens=NEW_TOKENS, do_sample=False, num_beams=1)[0]
     if model.config.is_encoder_decoder:
-        forced, greedy = [0, *ids[0].tolist()], output[1:]
+        forced = [0, *ids[0].tolist()]
+        greedy = output[1:]
         logits = model(ids, decoder_input_ids=torch.tensor([forced])).logits[0]
     else:
-        forced, greedy = ids[0].tolist(), output[ids.shape[1] :]
+        forced = ids[0].tolist()
+        greedy = output[ids.shape[1] :]
         logits = model(ids).logits[0]
     positions = list(range(len(forced)))[:: -max(1, len(forced) // 10)]
     return {
@@ -71,7 +73,8 @@ def load(name: str) -> Model:
 def write_public() -> None:
     cases = {}
     for name, texts in MODELS.items():
-        model, tokenizer = load(name), transformers.AutoTokenizer.from_pretrained(name)
+        model = load(name)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         cases[name] = [public_case(model, tokenizer, text) for text in texts]
     stored = {"version": transformers.__version__, "columns": COLUMNS, "new_tokens": NEW_TOKENS}
     (DATA / "transformers.json").write_text(json.dumps(stored | {"cases": cases}) + "\n")
@@ -280,7 +283,8 @@ def save_adapter(name: str, base: str, added: int, settings: Json) -> Model:
 @torch.no_grad()
 def save_outputs(name: str, model: Model) -> None:
     source, forced = torch.randint(model.config.get_text_config(True).vocab_size, (2, 1, LENGTH))
-    has_encoder, whole = model.config.is_encoder_decoder, torch.ones_like(source)
+    has_encoder = model.config.is_encoder_decoder
+    whole = torch.ones_like(source)
     if model.config.model_type == "m2m_100":
         # Padding shifts its later positions, but in the decoder only when read in one pass.
         forced[forced == model.config.pad_token_id] += 1
@@ -302,7 +306,8 @@ def save_outputs(name: str, model: Model) -> None:
 
 def save_generated(name: str) -> None:
     """With settings like Marian's published ones. The bans give renormalizing something to do."""
-    model, inputs = load(name), torch.randint(VOCAB - 1, (8, 1, 12))
+    model = load(name)
+    inputs = torch.randint(VOCAB - 1, (8, 1, 12))
     banned = [[token] for token in range(VOCAB // 2, VOCAB)]
     settings = {"num_beams": 4, "max_length": 12, "bad_words_ids": banned}
     tokens = {

@@ -176,7 +176,8 @@ def write_folders(root: Path) -> None:
 
 
 def reference(name: str | Path, count: int) -> dict[str, Any]:
-    tokenizer, rng = transformers.AutoTokenizer.from_pretrained(name), random.Random(0)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    rng = random.Random(0)
     added = tokenizer.added_tokens_decoder
     special = {i for i, token in added.items() if token.special} | set(tokenizer.all_special_ids)
     hidden = {i for i in special if "<extra_id_" not in tokenizer.convert_ids_to_tokens(i)}

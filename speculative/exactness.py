@@ -141,7 +141,8 @@ def _on_real_target(
     if samples < _SAMPLES_PER_INPUT * len(inputs):
         raise Error(f"Each input needs {_SAMPLES_PER_INPUT} samples; give fewer, or raise samples.")
     numbers = [number % len(inputs) for number in range(samples)]
-    repeated, seed = [inputs[number] for number in numbers], keywords.get("seed") or 0
+    repeated = [inputs[number] for number in numbers]
+    seed = keywords.get("seed") or 0
     drafted = generator.generate(repeated, **keywords | {"seed": seed})
     unaided = {"gamma": 0, "verifier": None, "lenience": 1.0, "draft_nodes": None}
     plain = generator.generate(repeated, **keywords | unaided | {"seed": (seed + 1) % 2**32})
@@ -153,10 +154,8 @@ def _on_real_target(
         for place, result in enumerate(results)
     ]
     cells = _cells(outputs)
-    totals, observed = (
-        np.bincount(cells),
-        np.bincount(cells[: len(drafted)], minlength=cells.max() + 1),
-    )
+    totals = np.bincount(cells)
+    observed = np.bincount(cells[: len(drafted)], minlength=cells.max() + 1)
     by_chance = np.random.default_rng(0).multivariate_hypergeometric(totals, len(drafted))
     distance, noise = (abs(2 * n - totals).sum() / len(outputs) for n in (observed, by_chance))
     statistic = ((2 * observed - totals) ** 2 / totals).sum()
@@ -171,7 +170,8 @@ def _on_real_target(
 
 def _cells(outputs: Sequence[tuple[int, ...]]) -> np.ndarray:
     """Numbers each output by the longest start that it shares with enough unnumbered ones."""
-    cells, count = np.full(len(outputs), -1), 0
+    cells = np.full(len(outputs), -1)
+    count = 0
     for length in range(max(map(len, outputs)), 0, -1):
         places = collections.defaultdict(list)
         for place in np.flatnonzero(cells < 0).tolist():
@@ -184,13 +184,15 @@ def _cells(outputs: Sequence[tuple[int, ...]]) -> np.ndarray:
 
 
 def _on_toy(drafter: Any, vocab_size: int, samples: int, keywords: dict[str, Any]) -> Exactness:
-    length, options = keywords["max_new_tokens"], Options.from_keywords(keywords)
+    length = keywords["max_new_tokens"]
+    options = Options.from_keywords(keywords)
     if vocab_size**length > _MAX_OUTPUTS or vocab_size**3 > _MAX_OUTPUTS:
         raise Error(f"There are over {_MAX_OUTPUTS} outputs to list; lower vocab_size or length.")
     target = toy_model(0, vocab_size, length)
     drafter = ModelDrafter(toy_model(1, vocab_size, length)) if drafter is None else drafter
 
-    source, ones = np.array([_SOURCE] * samples) % vocab_size, np.ones(samples, np.int32)
+    source = np.array([_SOURCE] * samples) % vocab_size
+    ones = np.ones(samples, np.int32)
     inputs = Inputs(source, ones * len(_SOURCE), np.zeros((samples, 1), np.int32), ones)  # type: ignore[arg-type]
     _require_toy_sized(drafter, inputs, length)
     run = jax.jit(lambda inputs: decode(target, drafter, inputs, **keywords | {"eos": _EOS}))
@@ -245,7 +247,8 @@ def _probabilities(target: Any, length: int, options: Options) -> np.ndarray:
 
     truth = np.ones(len(texts))
     for position in range(length):
-        token, has_ended = texts[:, position + 1], (texts[:, : position + 1] == _EOS).any(-1)
+        token = texts[:, position + 1]
+        has_ended = (texts[:, : position + 1] == _EOS).any(-1)
         chance = np.nan_to_num(next_token(position))[np.arange(len(texts)), token]
         truth *= np.where(has_ended, token == 0, chance)
     return truth

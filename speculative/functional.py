@@ -69,14 +69,19 @@ def decode(
     )
     final = run_to_the_end(decoder, batch_inputs, max_new_tokens)
 
-    start, calls, logprobs = final.start, final.calls, None
+    start = final.start
+    calls = final.calls
+    logprobs = None
     if options.num_beams == 1:
-        tokens, length = final.tokens, final.length - start
+        tokens = final.tokens
+        length = final.length - start
     else:
         count = options.num_return_sequences
         best = jax.tree.map(lambda array: jnp.flip(array, 1)[:, :count], final.search.best())
-        tokens, length = best.tokens.reshape(-1, best.tokens.shape[-1]), best.lengths.reshape(-1)
-        start, calls = jnp.repeat(start, count), jnp.repeat(calls, count)
+        tokens = best.tokens.reshape(-1, best.tokens.shape[-1])
+        length = best.lengths.reshape(-1)
+        start = jnp.repeat(start, count)
+        calls = jnp.repeat(calls, count)
 
     def output(array: Array) -> Array:
         return rows.read(array, start, max_new_tokens) * rows.first(length, max_new_tokens)

@@ -67,7 +67,8 @@ def load_generators(
     named = [draft_configs(draft, target) for draft in drafts]
     configs = [config for configs in named for config in configs or ()]
     others = {each.name: each for config in configs for each in config.checkpoints}.values()
-    checkpoint, devices = target.checkpoint, placement.Devices.of_this_job()
+    checkpoint = target.checkpoint
+    devices = placement.Devices.of_this_job()
     other_configs = [other.config for other in others]
     backend = placement.choose(checkpoint.config, other_configs, devices, loading)
     for config in configs:  # A draft that does not suit the target says so when it is costed.
@@ -97,7 +98,8 @@ class Generator:
     ) -> None:
         """None for `drafts` is `auto`."""
         if drafts is None:
-            timing, free = ModelTiming.of(model), placement.free_bytes()
+            timing = ModelTiming.of(model)
+            free = placement.free_bytes()
             drafts = defaults.default_drafts(timing, defaults.open_sibling(source), free)
             is_default = True
         self.source = source
@@ -149,7 +151,8 @@ class Generator:
         """
         # Every input is checked before any is decoded, so that a bad one loses no work.
         inputs = _listed("generate", inputs)
-        per_input, policy = _checked_per_input(per_input, len(inputs)), self.policy
+        per_input = _checked_per_input(per_input, len(inputs))
+        policy = self.policy
         requests = self._requests(policy, inputs, options, per_input)
         outputs = self.output_processor(policy.target)
         with contextlib.closing(self.shared_scheduler.complete(requests)) as finished:
@@ -202,7 +205,8 @@ class Generator:
             max_input_tokens=max_input_tokens,
             batch_size=batch_size,
         )
-        inputs, outputs = _listed("score", inputs), _listed("score", outputs)
+        inputs = _listed("score", inputs)
+        outputs = _listed("score", outputs)
         if len(inputs) != len(outputs):
             raise Error(
                 f"There are {len(inputs)} inputs and {len(outputs)} outputs; give one output for "
@@ -331,7 +335,8 @@ class Generator:
             distinct = {id(options): options for options in settings if options.seed is None}
             seeded = {key: dataclasses.replace(each, seed=fresh) for key, each in distinct.items()}
             settings = [seeded.get(id(options), options) for options in settings]
-        requests, call = [], object()
+        requests = []
+        call = object()
         for prompt, options, own in zip(prompts, settings, per_input, strict=True):
             request = Request(prompt, options, has_own_seed="seed" in own, policy=policy)
             if options.depends_on_draft and options.gamma == "auto":

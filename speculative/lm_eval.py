@@ -79,7 +79,8 @@ class SpeculativeLM(TemplateLM):
         target = Target.open(model_args["target"], LoadOptions.among(model_args))
         if target.tokenizer is None:
             raise Error("The target has no tokenizer; name one with vocabulary.")
-        self.tokenizer, config = target.tokenizer, target.checkpoint.config
+        self.tokenizer = target.tokenizer
+        config = target.checkpoint.config
         for name, code in self._languages.items():
             if code is not None:
                 self.tokenizer.languages.id_of(name, code)
@@ -105,7 +106,8 @@ class SpeculativeLM(TemplateLM):
     def get_model_info(self) -> dict[str, Any]:
         """For the harness's results file."""
         generator = self.generator
-        revision, dtype = generator.source.checkpoint.revision, generator.target.backend.dtype
+        revision = generator.source.checkpoint.revision
+        dtype = generator.target.backend.dtype
         return {"model_sha": revision or "", "model_dtype": dtype}
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
@@ -114,7 +116,8 @@ class SpeculativeLM(TemplateLM):
             add_special_tokens = not has_bos and self._add_bos_token is not False
         if not add_special_tokens:
             return self.tokenizer.encode(string)
-        tokens, bos = self.tokenizer.encode_input(string), self.tokenizer.bos
+        tokens = self.tokenizer.encode_input(string)
+        bos = self.tokenizer.bos
         if self.tokenizer.languages.ids:
             return self.tokenizer.languages.mark(tokens, *self._languages.values())
         if self._add_bos_token and bos is not None and tokens[:1] != [bos]:
@@ -154,7 +157,8 @@ class SpeculativeLM(TemplateLM):
     def loglikelihood_rolling(
         self, requests: list[Instance], disable_tqdm: bool = False
     ) -> list[float]:
-        owners, windows = [], []
+        owners = []
+        windows = []
         for number, request in enumerate(requests):
             tokens = self.tok_encode(request.args[0])
             for window in utils.get_rolling_token_windows(
@@ -162,7 +166,8 @@ class SpeculativeLM(TemplateLM):
             ):
                 owners.append(number)
                 windows.append(utils.make_disjoint_window(window))
-        totals, unscored = [0.0] * len(requests), np.bincount(owners)
+        totals = [0.0] * len(requests)
+        unscored = np.bincount(owners)
         for window, (total, _) in self._scored(windows):
             number = owners[window]
             totals[number] += total
@@ -240,13 +245,15 @@ class SpeculativeLM(TemplateLM):
     def _requests(self, contexts: dict[int, str], gen_kwargs: dict[str, Any]) -> list[Request]:
         """Longest first, which is the order in which the scheduler takes them."""
         given = dict(normalize_gen_kwargs(gen_kwargs))
-        new_tokens, total = given.pop("max_gen_toks"), given.pop("max_length", None)
+        new_tokens = given.pop("max_gen_toks")
+        total = given.pop("max_length", None)
         is_causal = self.backend == "causal"
         room = self.max_length - new_tokens * is_causal
         require_whole("max_gen_toks", new_tokens, 1, self.max_length - 1 if is_causal else 2**29)
         if total is not None:
             require_whole("max_length in gen_kwargs", total, 2)
-        shared, requests = self._options(given), []
+        shared = self._options(given)
+        requests = []
         for number, context in contexts.items():
             tokens = self._cut(self._context(context, shared), room)
             # `hf` limits the whole sequence, so an encoder-decoder also gets its input's length.
@@ -264,7 +271,8 @@ class SpeculativeLM(TemplateLM):
 
     def _options(self, given: dict[str, Any]) -> Options:
         """From a task's generation_kwargs, which have transformers' names. Lengths come later."""
-        source, samples = self.generator.source, given.pop("do_sample")
+        source = self.generator.source
+        samples = given.pop("do_sample")
         for name in given.keys() & {"chat", "chat_template_kwargs"}:  # The text is rendered by now.
             raise Error(
                 f"gen_kwargs has no {name}; use --apply_chat_template, and give "
@@ -288,8 +296,10 @@ class SpeculativeLM(TemplateLM):
 
     def _text(self, request: Request) -> str:
         """Without special tokens, T5's sentinels among them, from any thinking to a stop."""
-        tokenizer, until = self.tokenizer, list(request.options.stop)
-        output, end = list(request.completions[0].tokens), self._think_end
+        tokenizer = self.tokenizer
+        until = list(request.options.stop)
+        output = list(request.completions[0].tokens)
+        end = self._think_end
         if isinstance(end, int) and end in output:
             output = output[len(output) - output[::-1].index(end) :]
         known = (token for token in output if token < tokenizer.size)
@@ -345,7 +355,9 @@ def _check_device(device: str | None) -> None:
 
 def _context_length(target: Target) -> int:
     """By the harness's own rule, which reads transformers' config and then the tokenizer."""
-    checkpoint, tokenizer, config = target.checkpoint, target.tokenizer, None
+    checkpoint = target.checkpoint
+    tokenizer = target.tokenizer
+    config = None
     length = types.SimpleNamespace(model_max_length=tokenizer and tokenizer.max_length)
     if isinstance(checkpoint, HuggingFaceCheckpoint):
         import transformers  # Only now that the tokenizer's thread has imported it.

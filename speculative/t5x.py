@@ -104,7 +104,8 @@ class SpeculativeModel(models.EncoderDecoderModel):
         drafts = [CopyDraftConfig()] if self._drafts is None else self._drafts
         replicas = pxla.thread_resources.env.physical_mesh.shape.get("data", 1)
         inside = T5xDecoding(params, dtype, s["eos_id"], drafts, self._drafts is None, replicas)
-        length, count = s["inputs"].shape[1], s["num_decodes"]
+        length = s["inputs"].shape[1]
+        count = s["num_decodes"]
         prefix = s["inputs"] if is_prompted else s["inputs"][:, :1]
         if function is decoding.beam_search:
             options = dataclasses.replace(self._options, num_beams=count, length_penalty=s["alpha"])

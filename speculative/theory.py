@@ -27,7 +27,8 @@ def divergence(p: ArrayLike, q: ArrayLike) -> Numbers:
 
 def expected_tokens(alpha: ArrayLike, gamma: ArrayLike) -> Numbers:
     """Tokens per block: (1 − α^(γ+1)) / (1 − α), which is γ + 1 at α = 1."""
-    rate, most = np.asarray(alpha, float), np.add(gamma, 1)
+    rate = np.asarray(alpha, float)
+    most = np.add(gamma, 1)
     with np.errstate(invalid="ignore"):
         return np.where(rate == 1, most, (1 - rate**most) / (1 - rate))[()]
 

@@ -40,7 +40,8 @@ class Trace(list[Block]):
         self, blocks: Iterable[Block], decode: Callable[[Sequence[int]], str] = str, eos: int = -1
     ) -> None:
         super().__init__(blocks)
-        self._decode, self._eos = decode, eos
+        self._decode = decode
+        self._eos = eos
 
     def lines(self) -> Iterator[Line]:
         so_far: list[int] = []

@@ -52,7 +52,8 @@ def run(arguments: argparse.Namespace, tasks: dict[str, list[str]]) -> Report:
 def against_release(arguments: argparse.Namespace, tasks: dict[str, list[str]]) -> Report:
     """One call with default settings, so that each forms its own batches."""
     inputs = tokenize(arguments.target, [*itertools.chain(*tasks.values())])
-    contenders, limit = [race.OURS_CONTENDER], max(map(samples.limit_of, tasks))
+    contenders = [race.OURS_CONTENDER]
+    limit = max(map(samples.limit_of, tasks))
     if arguments.release:
         contenders.append(Contender("the release", "release", {"checkout": arguments.release}))
     with started(contenders, arguments, is_timed=False) as workers:

@@ -32,7 +32,8 @@ def run(arguments: argparse.Namespace, tasks: dict[str, list[str]]) -> Report:
             **{peer.name: (peer.name, {}) for peer in peers if peer.name in workers},
         }
         rows = {name: row for name, row in rows.items() if is_entered(name, arguments)}
-        tallies, limit = {name: Tally() for name in rows}, max(map(limit_of, tasks))
+        tallies = {name: Tally() for name in rows}
+        limit = max(map(limit_of, tasks))
         for number, ids in enumerate(inputs):
             print(f"Input {number + 1} of {len(inputs)}.", file=sys.stderr)
             for name, (worker, options) in list(rows.items())[:: -1 if number % 2 else 1]:

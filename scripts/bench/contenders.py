@@ -43,10 +43,8 @@ class Contender(NamedTuple):
 
 def tokenize(target: str, texts: Sequence[str], chat: bool = False) -> list[list[int]]:
     """Every contender gets the same ids, so tokenizers are not part of the race."""
-    input_processor, options = (
-        InputProcessor.of(Target.open(target)),
-        Options(chat=chat, max_input_tokens=INPUT_TOKENS),
-    )
+    input_processor = InputProcessor.of(Target.open(target))
+    options = Options(chat=chat, max_input_tokens=INPUT_TOKENS)
     return [input_processor.prompt(0, text, options).tokens for text in texts]
 
 
@@ -89,7 +87,8 @@ def started(
     contenders: Sequence[Contender], arguments: argparse.Namespace, is_timed: bool = True
 ) -> Iterator[dict[str, Worker]]:
     """The installed contenders. If start-up `is_timed`, an earlier start fills their caches."""
-    workers, target = {}, arguments.target
+    workers = {}
+    target = arguments.target
     with contextlib.ExitStack() as stack:
         for contender in contenders:
             if not is_entered(contender.name, arguments) or not contender.is_installed():

@@ -55,7 +55,8 @@ def run(arguments: argparse.Namespace, tasks: dict[str, list[str]]) -> Report:
             # A warm-up has the same batches, or whoever met a shape first would pay for its memory.
             for _ in range(arguments.warm_ups + 1):
                 tallies = _race(generator, arguments, task, _batches(texts, size))
-            auto, plain = tallies.pop("auto"), tallies[0]
+            auto = tallies.pop("auto")
+            plain = tallies[0]
             best = max(tallies, key=lambda gamma: tallies[gamma].speed)
             cell = auto.summary(plain) | {"over_plain": auto.speed / plain.speed, "best": best}
             cell["over_best"] = auto.speed / tallies[best].speed

@@ -55,14 +55,15 @@ def _count_table(arguments: argparse.Namespace, task: str, name: str, folder: st
         "translation": (arguments.wmt, "de", arguments.sentences),
         "summarization": (arguments.cnn, "highlights", arguments.articles),
     }[task]
-    target, output = Target.open(arguments.target), Path(folder, f"{name}.npz")
-    config, tokenizer, order = target.checkpoint.config, target.tokenizer, _NGRAMS.index(name) + 1
+    target = Target.open(arguments.target)
+    output = Path(folder, f"{name}.npz")
+    config = target.checkpoint.config
+    tokenizer = target.tokenizer
+    order = _NGRAMS.index(name) + 1
     assert tokenizer is not None
     texts = samples.shuffled(path, field)[arguments.skip + used :]
-    ids, start = (
-        [InputProcessor.of(target).tokens(text, field) for text in texts],
-        config.special.start,
-    )
+    ids = [InputProcessor.of(target).tokens(text, field) for text in texts]
+    start = config.special.start
     NgramTable.count(ids, order, config.vocab_size, tokenizer.fingerprint, [start]).save(output)
     return str(output)
 
@@ -82,7 +83,8 @@ def _load(arguments: argparse.Namespace, task: str, drafts: Iterable[str]) -> di
 def _time(generator: Generator, text: str, options: Options, tally: Tally) -> None:
     scheduler = generator.scheduler()
     (request,) = scheduler.run(generator.prompts([text], options), options)
-    (output,), prefill = request.completions, scheduler.stats.prefill_seconds
+    (output,) = request.completions
+    prefill = scheduler.stats.prefill_seconds
     tally.add([output.tokens], output.seconds, calls=output.calls, prefill_seconds=prefill)
 
 
@@ -90,7 +92,8 @@ def _run_task(arguments: argparse.Namespace, task: str, texts: list[str]) -> dic
     rows = [row for row in ROWS if samples.is_entered(row.name, arguments)]
     rows = [row for row in rows if task in samples.TASKS or row.draft not in _NGRAMS]
     rows = list({row.name: row for row in (*(row.baseline for row in rows), *rows)}.values())
-    generators, columns = _load(arguments, task, [row.draft for row in rows]), {}
+    generators = _load(arguments, task, [row.draft for row in rows])
+    columns = {}
     if "auto" in generators:
         print(f"auto is {generators['auto'].draft_name}.", file=sys.stderr)
     usual: dict[str, Any] = {

@@ -47,7 +47,8 @@ def _copied(ids: list[int], output: list[int]) -> int:
 
 def run(arguments: argparse.Namespace, tasks: dict[str, list[str]]) -> Report:
     texts = [f"{_INSTRUCTION}\n\n{paragraph}" for paragraph in _paragraphs(arguments)]
-    inputs, tallies = tokenize(arguments.target, texts, chat=True), {n: Tally() for n in _GAMMAS}
+    inputs = tokenize(arguments.target, texts, chat=True)
+    tallies = {n: Tally() for n in _GAMMAS}
     contender = Contender("ours", "ours", {"draft": "copy"})
     with started([contender], arguments, is_timed=False) as workers:
         for number, ids in enumerate(inputs):

@@ -38,7 +38,8 @@ class _Chat:
 
     def documents(self, articles: list[str], count: int) -> list[str]:
         """Of equal length. No two share an article, so none is in a cache when it is first read."""
-        documents, tokens = [], []
+        documents = []
+        tokens = []
         for article in articles:
             tokens += self.tokenizer.encode(f"{article}\n\n")
             if len(tokens) >= _DOCUMENT_TOKENS:
@@ -66,7 +67,8 @@ def _time(worker: Worker, chat: _Chat, first: str, second: str) -> dict[str, flo
 def run(arguments: argparse.Namespace, tasks: dict[str, list[str]]) -> Report:
     if not arguments.cnn or not arguments.articles:
         raise Error("prefixes needs articles; give --cnn FILE.")
-    chat, articles = _Chat(arguments.target), samples.shuffled(arguments.cnn, "article")
+    chat = _Chat(arguments.target)
+    articles = samples.shuffled(arguments.cnn, "article")
     documents = chat.documents(articles[arguments.skip :], 2 * arguments.articles)
     seconds: dict[str, dict[str, float]] = collections.defaultdict(
         lambda: collections.defaultdict(float)

@@ -74,7 +74,8 @@ def _race(
 def _run_task(
     workers: dict[str, Worker], task: str, inputs: list[list[int]]
 ) -> dict[str, dict[str, Any]]:
-    tallies, limit = {name: Tally() for name in workers}, samples.limit_of(task)
+    tallies = {name: Tally() for name in workers}
+    limit = samples.limit_of(task)
     for number, ids in enumerate(inputs):
         print(f"Input {number + 1} of {len(inputs)}.", file=sys.stderr)
         for name in list(workers)[:: -1 if number % 2 else 1]:

@@ -84,7 +84,8 @@ def perturbed(name: str) -> str:
         partial = folder.with_suffix(".partial")
         ignored = shutil.ignore_patterns("*.safetensors")
         shutil.copytree(source, partial, ignore=ignored, dirs_exist_ok=True)
-        tensors, rng = load_file(source / "model.safetensors"), np.random.default_rng(0)
+        tensors = load_file(source / "model.safetensors")
+        rng = np.random.default_rng(0)
         for weights in tensors.values():
             weights *= 1 + _PERTURBATION * rng.standard_normal(weights.shape, np.float32)
         save_file(tensors, partial / "model.safetensors", {"format": "pt"})

@@ -39,7 +39,8 @@ def run(arguments: argparse.Namespace, tasks: dict[str, list[str]]) -> Report:
     followed = {name: getattr(saved, name) for name in _FOLLOWED}
     followed["limit"] = saved.max_new_tokens or 256
     contenders = [OURS_CONTENDER, CTRANSLATE2, INT8_CONTENDER, CTRANSLATE2_INT8]
-    data, tables = {}, []
+    data = {}
+    tables = []
     with started(contenders, arguments, is_timed=False) as workers:
         rows = [
             (n, *row) for n, row in _ROWS.items() if row[0] in workers and is_entered(n, arguments)
@@ -62,7 +63,8 @@ def _table(beams: int, rows: dict[str, dict[str, Any]]) -> str:
     lines = []
     for name, row in rows.items():
         ours = rows.get(INT8 if "int8" in name else OURS, row)
-        speed, equal = row["tokens_per_second"], f"{row['equal']} of {row['inputs']}"
+        speed = row["tokens_per_second"]
+        equal = f"{row['equal']} of {row['inputs']}"
         ratio = ours["tokens_per_second"] / speed
         lines.append(
             [name, f"{row['seconds'] / row['inputs']:.2f}", f"{speed:.1f}", f"{ratio:.2f}×", equal]

@@ -24,7 +24,8 @@ def _ratio(
     **options: Any,
 ) -> float:
     """Seconds per token under the second length limit, over those under the first."""
-    seconds, tokens = dict.fromkeys(limits, 0.0), dict.fromkeys(limits, 0)
+    seconds = dict.fromkeys(limits, 0.0)
+    tokens = dict.fromkeys(limits, 0)
     for text, limit in itertools.product(texts, limits):
         lengths = {"max_input_tokens": INPUT_TOKENS, "max_new_tokens": limit}
         (result,) = generator.generate([text], min_new_tokens=limit * endless, **lengths | options)
@@ -35,7 +36,8 @@ def _ratio(
 
 
 def _length_ratios(arguments: argparse.Namespace, texts: list[str]) -> dict[str, float]:
-    generator, few = speculative.load(arguments.target), texts[:_LONG_OUTPUTS]
+    generator = speculative.load(arguments.target)
+    few = texts[:_LONG_OUTPUTS]
     generator.prefix_cache_bytes = 0
     return {
         "Cost per token, 512 tokens over 64, plain": _ratio(

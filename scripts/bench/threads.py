@@ -19,10 +19,8 @@ _SETTINGS: tuple[dict[str, Any], ...] = (
 
 
 def run(arguments: argparse.Namespace, tasks: dict[str, list[str]]) -> Report:
-    generator, texts = (
-        speculative.load(arguments.target, "none"),
-        [*itertools.chain(*tasks.values())],
-    )
+    generator = speculative.load(arguments.target, "none")
+    texts = [*itertools.chain(*tasks.values())]
     generator.prefix_cache_bytes = 0
 
     def call(number: int) -> list[int]:

@@ -47,7 +47,8 @@ _OF_TASKS = ("task", "split", "module_import", "tfds_data_dir")
 
 
 def run(arguments: flags.Arguments) -> None:
-    began, given = time.monotonic(), arguments.flags
+    began = time.monotonic()
+    given = arguments.flags
     calls = settings.read(arguments)
     own = {field.name for field in dataclasses.fields(DistillConfig)}
     config = DistillConfig(**{name: given[name] for name in own & given.keys()})

@@ -149,7 +149,8 @@ def _refuse_a_second_value(flag: absl_flags.Flag) -> None:
 
 def _normalize(argv: Sequence[str]) -> list[str]:
     """Hyphens in a flag's name become underscores, and --gin.NAME=VALUE a binding."""
-    normalized, remaining = [], iter(argv)
+    normalized = []
+    remaining = iter(argv)
     for argument in remaining:
         name, equals, value = argument.partition("=")
         if name.startswith("--gin."):

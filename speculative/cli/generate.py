@@ -62,8 +62,10 @@ _Pair = tuple[Result, Result | None]
 
 def run(arguments: flags.Arguments) -> None:
     calls = settings.read(arguments)
-    load, given = calls["load"], calls["generate"]
-    compare, trace = arguments.flags.get("compare", False), arguments.flags.get("trace", False)
+    load = calls["load"]
+    given = calls["generate"]
+    compare = arguments.flags.get("compare", False)
+    trace = arguments.flags.get("trace", False)
     if trace and given.setdefault("num_beams", 1) > 1:
         raise Error("trace shows one sequence, not beams; leave it or num_beams out.")
     if "output" in arguments.flags:
@@ -96,8 +98,10 @@ def run(arguments: flags.Arguments) -> None:
     from speculative.generator import load_generators
 
     (generator,) = load_generators(target, [load.get("draft", "auto")], LoadOptions.among(load))
-    input_processor, outputs = generator.input_processor, generator.output_processor()
-    summary, indices = display.Summary(), itertools.count()
+    input_processor = generator.input_processor
+    outputs = generator.output_processor()
+    summary = display.Summary()
+    indices = itertools.count()
     has_text = generator.tokenizer is not None
     streams = live and has_text and options.batch_size == options.num_return_sequences == 1
 
@@ -150,7 +154,8 @@ def _decode(
     """The inputs in order. A blank input has no results, nor has one that Ctrl-C cut off."""
     from speculative.processing.streams import Stream
 
-    requests, waiting = [entry.request for entry in window if entry.request], iter(window)
+    requests = [entry.request for entry in window if entry.request]
+    waiting = iter(window)
     scheduler = generator.scheduler() if compare else generator.shared_scheduler
     decoded: Iterable[tuple[Request, list[Result]]]
     if streams and all(request.options.num_return_sequences == 1 for request in requests):

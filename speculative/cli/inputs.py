@@ -66,7 +66,8 @@ class Source(NamedTuple):
             return
         for row in self.rows(input_processor.tokenizer):
             if _num_bytes(row) > safe:
-                given, label = row.contents[0], f"Line {row.line}"
+                given = row.contents[0]
+                label = f"Line {row.line}"
                 input_processor.fitted(
                     input_processor.read(0, given, options, label), given, options, label
                 )
@@ -134,10 +135,12 @@ def open_inputs(
     With `answers_rows`, each row gets an output line, even if only its other fields are filled.
     A file is read through once here, so that a bad line is reported before the weights load.
     """
-    flags, path = arguments.flags, input_path(arguments)
+    flags = arguments.flags
+    path = input_path(arguments)
     if "limit" in flags:
         require_whole("limit", flags["limit"], 0)
-    keeps_blanks, prefix = flags.get("keep_blank_lines", False), flags.get("prefix", "")
+    keeps_blanks = flags.get("keep_blank_lines", False)
+    prefix = flags.get("prefix", "")
     defaults = ReadOptions(
         keep_blank_lines=keeps_blanks,
         chat=chat,
@@ -193,11 +196,15 @@ def _with_every_kept_field(rows: Iterator[Row], options: ReadOptions) -> Iterato
 def _surveyed(source: Source, rows: Iterator[Row], keep_fields: Sequence[str]) -> Source:
     """With the figures of a first pass. What is wrong in every row is refused as a wrong flag."""
     total = max_bytes = sum_bytes = 0
-    digest, unseen, first_error = xxhash.xxh3_128(), set(keep_fields), ""
+    digest = xxhash.xxh3_128()
+    unseen = set(keep_fields)
+    first_error = ""
     has_settings = False
     for row in rows:
         size = _num_bytes(row)
-        total, max_bytes, sum_bytes = total + 1, max(max_bytes, size), sum_bytes + size
+        total = total + 1
+        max_bytes = max(max_bytes, size)
+        sum_bytes = sum_bytes + size
         digest.update(row.to_bytes())
         unseen -= row.kept.keys()
         first_error = first_error or row.error
@@ -206,7 +213,8 @@ def _surveyed(source: Source, rows: Iterator[Row], keep_fields: Sequence[str]) -
         raise Error(first_error)
     if unseen and max_bytes:
         raise Error(f"No input has a field {min(unseen)}; correct keep_field, or leave it out.")
-    mean_bytes, fingerprint = sum_bytes / max(1, total), digest.hexdigest()
+    mean_bytes = sum_bytes / max(1, total)
+    fingerprint = digest.hexdigest()
     return source._replace(
         total=total,
         max_bytes=max_bytes,

@@ -25,7 +25,9 @@ if TYPE_CHECKING:
 
 # A window is stored when all of its rows are done, so it is what a kill can cost. For each device
 # it has so many inputs or bytes at most, or so many batches of a size that the user gave.
-_WINDOW_INPUTS, _WINDOW_BYTES, _WINDOW_BATCHES = 256, 1 << 18, 8
+_WINDOW_INPUTS = 256
+_WINDOW_BYTES = 1 << 18
+_WINDOW_BATCHES = 8
 _OTHER_FORMATS = (".csv", ".tsv", ".parquet", ".gz", ".bz2", ".xz")
 _INPUT_FLAGS = ("field", "keep_field", "keep_blank_lines", "prefix", "limit", "ignore_row_settings")
 # A job may go on with other values of these, as it must after running out of memory.
@@ -54,7 +56,8 @@ def run(arguments: flags.Arguments, calls: settings.Calls, single_host: bool) ->
     from speculative.runs.output_file import OutputFile
 
     with OutputFile(arguments.flags["output"]) as file:
-        given, version = calls["generate"], resuming.input_version(file.manifest)
+        given = calls["generate"]
+        version = resuming.input_version(file.manifest)
         source = open_inputs(
             arguments, given.get("chat", False), keep_bad_rows=True, answers_rows=True,
             version=version,
@@ -113,7 +116,8 @@ def _windows(
     """A file's windows are the same wherever a job resumes, and so are its batches."""
     import jax
 
-    rows, indices = source.rows(target.tokenizer), itertools.count()
+    rows = source.rows(target.tokenizer)
+    indices = itertools.count()
     indexed = ((next(indices) if row.contents or row.error else -1, row) for row in rows)
     size = min(_WINDOW_INPUTS, int(_WINDOW_BYTES / max(1, source.mean_bytes))) * jax.device_count()
     first = options.batch_size or FIRST_WINDOW
@@ -134,7 +138,8 @@ def _fill(
                 if found == total and found + stored:
                     logger.info("Resuming after line %d of %s.", found + stored, file.name)
                 file.append(list(zip(rows, decoder.lines(window), strict=True))[stored:])
-            total, found = total + len(rows), found + stored
+            total = total + len(rows)
+            found = found + stored
             advance(len(window), timed=stored < len(rows))
     return total
 
@@ -145,7 +150,9 @@ class _Decoder:
     def __init__(self, target: "Target", load: "Json", options: RowOptions, version: int) -> None:
         from speculative.processing.input_processor import InputProcessor
 
-        self._target, self._load, self._options = target, load, options
+        self._target = target
+        self._load = load
+        self._options = options
         self._processor = InputProcessor.of(target, version)
         self._summary = display.Summary()
 
@@ -183,7 +190,9 @@ class _Decoder:
         """Or why there is none, which for a blank row is empty."""
         if not row.contents:
             return row.error
-        given, processor, common = row.contents[0], self._processor, self._options.common
+        given = row.contents[0]
+        processor = self._processor
+        common = self._options.common
         try:
             options = self._options.of(row)
             prompt = processor.prompt(index, given, options, f"Line {row.line}")

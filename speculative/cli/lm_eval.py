@@ -9,7 +9,8 @@ def run(argv: Sequence[str]) -> None:
     importlib.import_module("speculative.lm_eval")  # Registers the back end.
     from lm_eval.__main__ import cli_evaluate
 
-    usual, sys.argv = sys.argv, ["speculative lm_eval", *argv]
+    usual = sys.argv
+    sys.argv = ["speculative lm_eval", *argv]
     try:
         cli_evaluate()
     finally:

@@ -86,7 +86,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(argv: Sequence[str] | None) -> int:
-    handler, level = _StderrHandler(), logger.level
+    handler = _StderrHandler()
+    level = logger.level
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     logger.propagate = False

@@ -54,10 +54,12 @@ def run(arguments: flags.Arguments) -> None:
 
     work = planning.PlanSettings.of(calls["load"], calls["generate"])
     if isinstance(hardware, gpus.Card):
-        name, report = hardware.kind, planning.plan_gpu(hardware, work, alpha)
+        name = hardware.kind
+        report = planning.plan_gpu(hardware, work, alpha)
         remedy = f"use --dtype int8 or a smaller batch, or {gpus.MORE_MEMORY}"
     else:
-        name, report = hardware.name, planning.plan_tpu(hardware, work, alpha)
+        name = hardware.name
+        report = planning.plan_tpu(hardware, work, alpha)
         smallest = report.get("smallest_slice")
         remedy = (
             f"the smallest slice that fits is {smallest}" if smallest else "use a smaller batch"
@@ -83,7 +85,8 @@ def _describe(name: str, report: dict[str, Any]) -> str:
         f"{report[key] / 2**30:.1f} GiB"
         for key in ("bytes_per_chip", "memory_per_chip", "weight_bytes_per_chip")
     )
-    speed, mesh = report["estimate"], report["mesh"]
+    speed = report["estimate"]
+    mesh = report["mesh"]
     verdict = "fits" if report["fits"] else "too small"
     source = "by the compiler" if report["compiled"] else "for the weights alone"
     tree = f", a tree of {report['draft_nodes']}" if report["draft_nodes"] else ""

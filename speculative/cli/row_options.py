@@ -14,7 +14,9 @@ if TYPE_CHECKING:
 
 class RowOptions:
     def __init__(self, target: "Target", given: dict[str, Any], **defaults: Any) -> None:
-        self._target, self._given, self._defaults = target, given, defaults
+        self._target = target
+        self._given = given
+        self._defaults = defaults
         self.common = target.options(given, **defaults)
         self._has_warned = False
 

@@ -44,7 +44,8 @@ _SCORING_OPTIONS = (
 
 def run(arguments: flags.Arguments) -> None:
     calls = settings.read(arguments)
-    load, given = calls["load"], calls["generate"]
+    load = calls["load"]
+    given = calls["generate"]
     options = Options(**{name: given[name] for name in _SCORING_OPTIONS if name in given})
     source = _open_pairs(arguments, options.chat)
     single_host = hosts.join(arguments)
@@ -70,7 +71,8 @@ def run(arguments: flags.Arguments) -> None:
 
 
 def _open_pairs(arguments: flags.Arguments, chat: bool) -> Source:
-    given, path = arguments.flags, input_path(arguments)
+    given = arguments.flags
+    path = input_path(arguments)
     if path is None:
         text, *outputs = arguments.texts
         if not outputs:

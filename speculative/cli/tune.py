@@ -52,7 +52,8 @@ def run(arguments: flags.Arguments) -> None:
     given = arguments.flags
     fixed = {name: value for name, value in given.items() if name not in _SWEPT}
     calls = settings.read(dataclasses.replace(arguments, flags=fixed))
-    load, keywords = calls["load"], {"batch_size": 1} | calls["generate"]
+    load = calls["load"]
+    keywords = {"batch_size": 1} | calls["generate"]
     beams = keywords.get("num_beams", 1)
     require("num_beams", beams, beams == 1, "1 for tune")
     sweeps = _sweeps(given, keywords)
@@ -84,9 +85,11 @@ def run(arguments: flags.Arguments) -> None:
             print(*tuning_report.lines(latest), "", sep="\n", flush=True)
             # The files are rewritten each time, so that an interruption keeps what was measured.
             winner = tuning_report.ranked(trials, resolved[0][0].temperature)[0]
-            draft, best = winner.draft, winner.options
+            draft = winner.draft
+            best = winner.options
             if winner.speedup.value <= 1:
-                draft, best = "none", dataclasses.replace(best, gamma=0)
+                draft = "none"
+                best = dataclasses.replace(best, gamma=0)
             write_file(output, _gin(load | {"draft": draft}, sweeps[0][0], best))
             if table:
                 tuning_report.write_table(trials, table)

@@ -79,7 +79,8 @@ class ModelTiming(NamedTuple):
     def decoding(self) -> PassTime:
         if passes := self.timed.get((self.config, self.bits)):
             return passes.decoding
-        config, profile = self.config, self.backend.profile
+        config = self.config
+        profile = self.backend.profile
         overhead = config.sizes.step_calls * profile.call_seconds
         reading = self.step_bytes / profile.bandwidth
         products = sum(n / self._multiply_adds(bits) for n, bits in self._step_weights)
@@ -120,7 +121,8 @@ class ModelTiming(NamedTuple):
 
 def time_passes(model: LoadedModel) -> PassTimes:
     """Needs kernels that skip unused slots, so that one wide program serves every token count."""
-    widest, length = _TIMED_TOKENS[-1], np.full(1, _TYPICAL_CONTEXT // 2, np.int32)
+    widest = _TIMED_TOKENS[-1]
+    length = np.full(1, _TYPICAL_CONTEXT // 2, np.int32)
     tokens = np.arange(widest, dtype=np.int32)[None] * 97 % model.vocab_size
     inputs = Inputs(tokens, length, tokens[:, :1], np.ones(1, np.int32))  # type: ignore[arg-type]
     shapes = jax.eval_shape(lambda model: model.prefill(inputs, 2 * widest), model)
@@ -141,7 +143,8 @@ def time_passes(model: LoadedModel) -> PassTimes:
 
 def fit_passes(seconds_for: Callable[[Case], float]) -> PassTimes:
     """The result is kept, and could rule out every draft, so a disturbed one gets more rounds."""
-    widest, counts = _TIMED_TOKENS[-1], np.array(_TIMED_TOKENS)
+    widest = _TIMED_TOKENS[-1]
+    counts = np.array(_TIMED_TOKENS)
     cases = [(1, 0, 0), (1, 0, 1), (1, 1, 1), *((widest, n, 1) for n in (0, *_TIMED_TOKENS[1:]))]
     least = dict.fromkeys(cases, math.inf)
     for rounds in range(1, _MOST_ROUNDS + 1):

@@ -43,7 +43,8 @@ class OverlapDecoder(struct.PyTreeNode):
         return self.replace(plain=self.plain.for_start())
 
     def step(self, state: DecodeState) -> DecodeState:
-        drafts, drafter_states = [], []
+        drafts = []
+        drafter_states = []
         for drafter, own in zip(self.drafters, state.drafter, strict=True):
             asking = self.plain.replace(drafter=drafter, gamma=1)
             draft, state = asking.propose(state.replace(drafter=own))
@@ -62,7 +63,8 @@ class OverlapDecoder(struct.PyTreeNode):
 
     def _acceptable(self, logits: Array) -> Float[Array, "batch leniences vocab"]:
         """How much of a draft's probability of each token would be accepted (A.5)."""
-        sampling, lenience = self.plain.rules.sampling, self.leniences[:, None]
+        sampling = self.plain.rules.sampling
+        lenience = self.leniences[:, None]
         p = sampling.distribution(logits)[:, None]
         if not sampling.greedy:
             return p / lenience

@@ -89,4 +89,5 @@ def _merged(table: np.ndarray, has_found: np.ndarray) -> tuple[np.ndarray, np.nd
         if len(numbers) == len(table):
             return table.astype(np.int16), has_found
         _, kept = np.unique(renamed, return_index=True)
-        table, has_found = renamed[table[kept]], has_found[kept]
+        table = renamed[table[kept]]
+        has_found = has_found[kept]

@@ -92,7 +92,8 @@ class BeamDecoder(struct.PyTreeNode):
         return 1 + self.width * (capacity - 1) + self.nodes  # A prefix may be one token.
 
     def start(self, batch_inputs: BatchInputs, capacity: int) -> BeamState:
-        inputs, (batch, width) = batch_inputs.inputs, batch_inputs.inputs.prefix.shape
+        inputs = batch_inputs.inputs
+        batch, width = batch_inputs.inputs.prefix.shape
         slots = self.cache_slots(capacity)
         end = jnp.minimum(
             inputs.prefix_length + batch_inputs.max_new_tokens, self.target.max_positions
@@ -126,7 +127,8 @@ class BeamDecoder(struct.PyTreeNode):
         base, positions = self._lay_out(state)
         with jax.named_scope("draft"):
             nodes, state = self._grow(state, base, positions)
-        count, tree = state.live * self.nodes, Tree(nodes.mask, positions)
+        count = state.live * self.nodes
+        tree = Tree(nodes.mask, positions)
         logits, cache = self.target.score(state.target, nodes.tokens, base, count, tree=tree)
         moved, visited = self._follow(state.replace(target=None, drafter=None), base, nodes, logits)
         draft_cache = state.drafter
@@ -139,7 +141,8 @@ class BeamDecoder(struct.PyTreeNode):
 
     def _lay_out(self, state: BeamState) -> tuple[Array, Array]:
         """The slot at which the tree starts, and the position of every slot."""
-        first, last = state.start[:, None] - 1, state.length[:, None] - 1
+        first = state.start[:, None] - 1
+        last = state.length[:, None] - 1
         base = first + (last - first) * self.width
         slots = jnp.arange(state.beam_slots.shape[-1])
         in_history = jnp.where(slots < first, slots, first + (slots - first) // self.width)
@@ -158,12 +161,15 @@ class BeamDecoder(struct.PyTreeNode):
         """The draft's own search from the target's beams. It leaves out what would end a beam."""
         last = jnp.take_along_axis(state.tokens, state.length[:, None, None] - 1, 2)[..., 0]
         roots = _Nodes(last, jnp.full_like(last, -1), _with_slots(state.beam_slots, base))
-        draft, width, vocab = self.draft, self.draft_width, self.target.vocab_size
+        draft = self.draft
+        width = self.draft_width
+        vocab = self.target.vocab_size
         if draft is None:
             return roots, state
 
         def read(cache: PyTree, level: _Level) -> tuple[Array, PyTree]:
-            count, tree = state.live * (level.end - level.first), Tree(level.nodes.mask, positions)
+            count = state.live * (level.end - level.first)
+            tree = Tree(level.nodes.mask, positions)
             return draft.score(cache, level.nodes.tokens, base + level.first, count, tree=tree)
 
         def add_level(carry: tuple[PyTree, _Level], depth: Array) -> tuple[tuple, _Nodes]:
@@ -234,7 +240,8 @@ class BeamDecoder(struct.PyTreeNode):
         # With nothing left to extend, the finished beams are the answer.
         fault *= ~((fault == Fault.ALL_BANNED) & search.finished.lengths.any(-1))
         first = 1 if self.counts_prefix else state.start
-        generated, limit = state.length + 1 - first, state.end - first
+        generated = state.length + 1 - first
+        limit = state.end - first
         goes_on = ~self.scorer.is_settled(search, generated, limit) & (fault == Fault.NONE)
         stepped = state.replace(
             search=search,

@@ -41,7 +41,8 @@ class BeamSearch(NamedTuple):
             jnp.zeros(shape, jnp.int32),
             jnp.zeros(shape, bool),
         )
-        scores, lengths = nothing.scores.at[:, 0].set(0), nothing.lengths + length[:, None]
+        scores = nothing.scores.at[:, 0].set(0)
+        lengths = nothing.lengths + length[:, None]
         return cls(nothing._replace(scores=scores, lengths=lengths), nothing)
 
     def best(self) -> Beams:
@@ -124,7 +125,8 @@ def extend(
     parents, tokens = jnp.divmod(choices, vocab)
     is_new = jnp.arange(search.live.tokens.shape[-1]) == history.length[:, None, None]
     texts = jnp.where(is_new, tokens[..., None], take(search.live.tokens, parents))
-    lengths, stopped = take(search.live.lengths, parents) + 1, rules.is_stop_token(tokens)
+    lengths = take(search.live.lengths, parents) + 1
+    stopped = rules.is_stop_token(tokens)
     if (phrases := rules.stop_strings) is not None:
         longer = history._replace(length=history.length + 1)
         stopped |= jax.vmap(lambda text: phrases.found(longer._replace(tokens=text)), 1, 1)(texts)

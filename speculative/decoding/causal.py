@@ -32,7 +32,8 @@ class CausalModel(struct.PyTreeNode):
         last_only: bool = False,
         tree: Tree | None = None,
     ) -> tuple[Float[Array, "batch n vocab"], Array]:
-        (batch, n), cache = tokens.shape, rows.write(cache, position, tokens, count)
+        batch, n = tokens.shape
+        cache = rows.write(cache, position, tokens, count)
         slots = position[:, None] + jnp.arange(n)
         if tree is None:
             logits = rows.take(self._logits(cache), slots)

@@ -21,7 +21,8 @@ class _Constant:
     """An object that is not a pytree. Its arrays become constants of the program."""
 
     def __init__(self, wrapped: object) -> None:
-        self.wrapped, self.snapshot = wrapped, snapshot(wrapped)
+        self.wrapped = wrapped
+        self.snapshot = snapshot(wrapped)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.wrapped, name)
@@ -122,7 +123,8 @@ class CheckedVerifier(_Constant):
         super().__init__(verifier)
 
     def __call__(self, *arguments: Any) -> Verdict:
-        verdict, vocab = super().__call__(*arguments), arguments[1].shape[-1]
+        verdict = super().__call__(*arguments)
+        vocab = arguments[1].shape[-1]
         if not (isinstance(verdict, tuple) and len(verdict) == 2):
             raise Error(f"The verifier must return (accepted, weights), shaped () and ({vocab},).")
         require_shape("The verifier", "the number accepted", verdict[0], ())
@@ -187,7 +189,8 @@ class CheckedModel(struct.PyTreeNode):
             self.member("keep")
         extra = {} if tree is None else {"tree": tree}
         answer = self.model.score(cache, tokens, position, count, **extra)  # type: ignore[arg-type]
-        who, shape = "The model's score", (*tokens.shape, self.vocab_size)
+        who = "The model's score"
+        shape = (*tokens.shape, self.vocab_size)
         if not (isinstance(answer, tuple) and len(answer) == 2):
             raise Error(f"{who} must return (logits, cache), with logits of the shape {shape}.")
         logits, new_cache = answer

@@ -67,7 +67,9 @@ def depth_limit(state: DecodeState, gamma: int) -> Int[Array, " batch"]:
 
 def truncate(draft: Proposal, context: Context, alpha: Float[Array, " batch"]) -> Proposal:
     """The proposal up to its first token that cannot be scored. Tokens past its count are 0."""
-    tokens, parents, width = draft.tokens.astype(jnp.int32), draft.parents, draft.tokens.shape[1]
+    tokens = draft.tokens.astype(jnp.int32)
+    parents = draft.parents
+    width = draft.tokens.shape[1]
     count = jnp.minimum(draft.count, rows.leading((tokens >= 0) & (tokens < context.vocab_size)))
     if parents is None:
         count = jnp.minimum(count, context.limit)

@@ -120,7 +120,8 @@ class Decoder(struct.PyTreeNode):
         )
 
     def _stops(self, state: DecodeState, tokens: Int[Array, "batch n"]) -> Bool[Array, "batch n"]:
-        stops, phrases = self.rules.is_stop_token(tokens), self.rules.stop_strings
+        stops = self.rules.is_stop_token(tokens)
+        phrases = self.rules.stop_strings
         if phrases is None:
             return stops
         found = jax.vmap(lambda n: phrases.found(state.history.extended(tokens, n)), out_axes=1)

@@ -57,7 +57,8 @@ def payoff_rule(costs: Costs | None, stats: AcceptanceStats, live: Array, gamma:
     """`Context.pays` for one block. Without costs γ is fixed, and every token is drafted."""
     if costs is None:
         return lambda i, reach, confidence=None: jnp.ones_like(live)
-    alpha, gammas = stats.alpha(costs.alpha), jnp.arange(gamma + 1.0)
+    alpha = stats.alpha(costs.alpha)
+    gammas = jnp.arange(gamma + 1.0)
     times = costs.chain_block(gammas, live.sum() if costs.skips_unused else len(live), gamma)
     tokens = (alpha[:, None] ** gammas).cumsum(-1)
     # Timed passes rise in steps. A token that climbs one shares it with those that may follow.

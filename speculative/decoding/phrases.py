@@ -40,8 +40,10 @@ class PhraseMatcher(struct.PyTreeNode):
 
         # Every token is read from every state at once, a byte at a time.
         lengths = np.array([len(piece) for piece in pieces])
-        text, offsets = np.frombuffer(b"".join(pieces), np.uint8), lengths.cumsum() - lengths
-        states, after_byte = np.arange(len(by_byte), dtype=np.int16), by_byte.T.copy()
+        text = np.frombuffer(b"".join(pieces), np.uint8)
+        offsets = lengths.cumsum() - lengths
+        states = np.arange(len(by_byte), dtype=np.int16)
+        after_byte = by_byte.T.copy()
         table = np.repeat(states[None], len(pieces), 0)
         for i in range(lengths.max()):
             (longer,) = np.nonzero(lengths > i)

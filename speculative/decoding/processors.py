@@ -62,8 +62,10 @@ class NoRepeatNgram(struct.PyTreeNode):
 
     def __call__(self, history: History, logits: Logits) -> Logits:
         """Bans each token that has already followed the last `size` − 1."""
-        tokens, context = history.tokens, self.size - 1
-        slots, latest = jnp.arange(tokens.shape[1]), history.last(context)
+        tokens = history.tokens
+        context = self.size - 1
+        slots = jnp.arange(tokens.shape[1])
+        latest = history.last(context)
         repeats = (slots >= context) & (slots < history.length[:, None])
         for i in range(context):
             repeats &= jnp.roll(tokens, context - i, axis=1) == latest[:, i, None]
@@ -76,7 +78,8 @@ class BannedSequences(struct.PyTreeNode):
     sequences: Int[Array, "n longest"]  # Aligned to the right, behind −1s.
 
     def __call__(self, history: History, logits: Logits) -> Logits:
-        beginnings, lasts = self.sequences[:, :-1], self.sequences[:, -1]
+        beginnings = self.sequences[:, :-1]
+        lasts = self.sequences[:, -1]
         matches = (history.last(beginnings.shape[1])[:, None] == beginnings) | (beginnings < 0)
         return ban(logits, lasts[None], matches.all(-1))
 

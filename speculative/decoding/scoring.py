@@ -25,7 +25,8 @@ def logprobs(
     """
     width = outputs.shape[1]
     cache, inputs = jax.tree.map(lambda array: array[input_of], (cache, inputs))
-    position, size = inputs.prefix_length - 1, min(width, CHUNK)
+    position = inputs.prefix_length - 1
+    size = min(width, CHUNK)
     read = jnp.hstack([rows.read(inputs.prefix, position, 1), outputs[:, :-1]])
 
     def score_chunk(cache: PyTree, first: Array) -> tuple[PyTree, tuple[Array, Array]]:

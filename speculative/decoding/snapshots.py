@@ -33,7 +33,8 @@ class _Same:
 def snapshot(root: object) -> Hashable:
     """All that `root` can read: attributes, closures, and the globals that its code names."""
     found: list[Hashable] = []
-    waiting, seen = [root], {}
+    waiting = [root]
+    seen = {}
     own_package = _package(getattr(root, "__module__", None))
     while waiting:
         value = waiting.pop()

@@ -152,7 +152,8 @@ def _walk(
         )
         return depth + 1, jnp.where(walking, visit.child, node), walking, outcome
 
-    root, empty = jnp.zeros_like(state.length), jnp.zeros((len(logits), gamma + 1), jnp.int32)
+    root = jnp.zeros_like(state.length)
+    empty = jnp.zeros((len(logits), gamma + 1), jnp.int32)
     first = (jnp.int32(0), root, state.live, Verification(root, empty, empty, empty))
     if not gamma:
         return step(first)[-1]
@@ -163,7 +164,8 @@ def _walk_at_once(
     rules: Rules, state: DecodeState, draft: Proposal, logits: Array, gamma: int
 ) -> Verification:
     """`_walk`'s result from visiting all nodes together, since a GPU's loop waits for the host."""
-    parents, (batch, width, _) = trees.parents_of(draft), logits.shape
+    parents = trees.parents_of(draft)
+    batch, width, _ = logits.shape
     of_chain = jnp.broadcast_to(jnp.tri(width, dtype=bool), (batch, width, width))
     lineage = of_chain if draft.parents is None else trees.lineage(parents)
     depths = lineage.sum(-1, dtype=jnp.int32) - 1
@@ -189,7 +191,8 @@ def _compare_distributions(
     """Hands p and q at every position of a chain to the verifier."""
     assert rules.verifier is not None
     batch, width, vocab = logits.shape
-    depths, tokens = jnp.arange(width), jnp.pad(draft.tokens, ((0, 0), (0, 1)))
+    depths = jnp.arange(width)
+    tokens = jnp.pad(draft.tokens, ((0, 0), (0, 1)))
 
     def process(depth: Array, raw: Array) -> Array:
         return rules.process(state.history.extended(tokens, depth), raw)

@@ -65,7 +65,8 @@ def batches(examples: Iterable[Example], shapes: Sequence[Shape]) -> Iterator[Tr
     """Each example goes into the narrowest shape that holds it, or else into the widest."""
     waiting = collections.defaultdict(list)
     for example in examples:
-        source, text = len(example.source), len(example.text)
+        source = len(example.source)
+        text = len(example.text)
         shape = next((s for s in shapes if source <= s.source and text <= s.text), shapes[-1])
         waiting[shape].append(_cropped(example, shape))
         if len(waiting[shape]) == shape.rows:
@@ -78,7 +79,8 @@ def padded(examples: Sequence[Example], shape: Shape) -> TrainingBatch:
         like = getattr(examples[0], field)
         whole = np.zeros((shape.rows, width, *like.shape[1:]), like.dtype)
         for row, example in enumerate(examples):
-            array, first = getattr(example, field), example.start if is_output else 0
+            array = getattr(example, field)
+            first = example.start if is_output else 0
             whole[row, first : first + len(array)] = array
         return whole
 
@@ -89,14 +91,16 @@ def padded(examples: Sequence[Example], shape: Shape) -> TrainingBatch:
     source_length, length, start = counts
     inputs = stack("source", shape.source), source_length, stack("text", shape.text), length
     ids, probabilities = (stack(name, shape.text, True) for name in ("ids", "probabilities"))
-    states, encoded = stack("states", shape.text), stack("encoded", shape.source)
+    states = stack("states", shape.text)
+    encoded = stack("encoded", shape.source)
     return TrainingBatch(Inputs(*inputs), start, ids, probabilities, states, encoded)  # type: ignore[arg-type]
 
 
 def _cropped(example: Example, shape: Shape) -> Example:
     """Keeps the start of the output, and of a long prompt its end."""
     first = max(0, min(example.start - shape.text // 2, len(example.text) - shape.text))
-    source, text = np.s_[: shape.source], np.s_[first : first + shape.text]
+    source = np.s_[: shape.source]
+    text = np.s_[first : first + shape.text]
     output = np.s_[: text.stop - example.start]
     return Example(
         example.source[source], example.text[text], example.ids[output],

@@ -35,7 +35,8 @@ class ExampleFiles:
     """Numbered files, each with the training and the held-out examples of one window of inputs."""
 
     def __init__(self, folder: Folder, count: int) -> None:
-        self._folder, self.count = folder, count
+        self._folder = folder
+        self.count = count
 
     def add(self, training: Sequence[Example], held_out: Sequence[Example]) -> int:
         """Gives the bytes written."""

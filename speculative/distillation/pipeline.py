@@ -74,7 +74,8 @@ def distill(
         learning_rate: As a share of each tensor's size. Default: the student's.
         options: `load`'s keywords, and `generate`'s for the text that the target writes.
     """
-    began, config = time.monotonic(), DistillConfig(output_dir, student, minutes, learning_rate)
+    began = time.monotonic()
+    config = DistillConfig(output_dir, student, minutes, learning_rate)
     loading = LoadOptions.among(options)
     keywords = {name: value for name, value in options.items() if name not in LOAD_DECLARATIONS}
     if isinstance(inputs, str | os.PathLike) or not isinstance(inputs, Iterable):
@@ -140,7 +141,8 @@ def _open(
     folder: RunFolder, target: Target, student: Student, options: Options, digest: str, began: float
 ) -> Workspace:
     """A resumed run may have other minutes, another learning rate and other hardware."""
-    name, defaults = target.checkpoint.name, Options().keywords
+    name = target.checkpoint.name
+    defaults = Options().keywords
     models = provenance.of_model(name, *target)
     if student.kind == "sibling":
         student.checkpoint.transformers_files()  # Refuses a student that could not be saved.
@@ -164,7 +166,8 @@ def _fill(
     from speculative.distillation.train_loop import Training
     from speculative.distillation.train_step import Objective, training_backend
 
-    seconds, devices = 60 * config.minutes, placement.Devices.of_this_job()
+    seconds = 60 * config.minutes
+    devices = placement.Devices.of_this_job()
     backend = placement.choose(target.checkpoint.config, [], devices, loading)
     if workspace.progress.inputs:
         logger.info(
@@ -225,7 +228,8 @@ def _timed_bar(label: str, workspace: Workspace, deadline: float) -> Iterator[Ca
 
 
 def _report(workspace: Workspace, student: Student) -> Distilled:
-    done, draft = workspace.progress, DraftManifest.read(workspace.location)
+    done = workspace.progress
+    draft = DraftManifest.read(workspace.location)
     if draft is None or done.before is None:
         raise Error(f"{workspace.location} has lost its draft.json; name another output_dir.")
     return Distilled(

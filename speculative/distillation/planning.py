@@ -24,7 +24,8 @@ def plan_training(
     name: str, chip: tpus.Chip | gpus.Card, devices: Sequence[jax.Device], work: PlanSettings
 ) -> Report:
     """For the largest batch and vocabulary. The target has left the devices by then."""
-    student, target = choose_student(name, Target(work.target, None)), work.target.config
+    student = choose_student(name, Target(work.target, None))
+    target = work.target.config
     planned = placement.Devices(devices, chip.memory // chip.devices, present=False)
     backend = placement.choose(target, [], planned, work.loading)
     objective = Objective(student, training_backend(student.config, backend), 0.0)
@@ -53,11 +54,14 @@ def plan_training(
 
 
 def _largest_batch(objective: Objective, work: PlanSettings) -> tuple[batches.Shape, Any]:
-    student, config = objective.student, work.target.config
-    source, text = work.options.max_input_tokens or 1, work.options.max_new_tokens or 1
+    student = objective.student
+    config = work.target.config
+    source = work.options.max_input_tokens or 1
+    text = work.options.max_new_tokens or 1
     source, text = (source, text) if config.has_encoder else (1, source + text)
     shape = batches.Shape.holding(source, text, batches.MOST_TOKENS, objective.backend.replicas)
-    is_head, ids = student.state_layers is not None, np.zeros((1, KEPT_IDS), np.int32)
+    is_head = student.state_layers is not None
+    ids = np.zeros((1, KEPT_IDS), np.int32)
     example = Example(
         ids[0, :1], ids[0, :1], ids, ids.astype(np.float32),
         np.zeros((1, student.config.fused_states, is_head * config.embed), ml_dtypes.bfloat16),

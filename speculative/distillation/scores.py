@@ -25,7 +25,8 @@ def figures(outputs: Iterable[np.ndarray]) -> Figures:
 
 def expected_calls(acceptance: np.ndarray) -> float:
     """Works back from the end. A block ends at its first rejection, with the target's own token."""
-    length, drafts = acceptance.shape[1], np.arange(GAMMA)
+    length = acceptance.shape[1]
+    drafts = np.arange(GAMMA)
     padded = np.pad(np.broadcast_to(acceptance, (GAMMA, length)), ((0, 0), (0, GAMMA)))
     calls = np.zeros(length + GAMMA + 1)  # That are needed from each token on.
     for first in reversed(range(length)):

@@ -90,11 +90,14 @@ class Student(abc.ABC):
 
 
 class SiblingStudent(Student):
-    kind, learning_rate, trained_depth = "sibling", 0.002, 1
+    kind = "sibling"
+    learning_rate = 0.002
+    trained_depth = 1
     coverage = 0.995  # It copies rare words from the input, as the target does.
 
     def __init__(self, draft: ModelDraftConfig, target: ModelConfig) -> None:
-        self.name, self.checkpoint = draft.name, draft.checkpoint
+        self.name = draft.name
+        self.checkpoint = draft.checkpoint
         self.config = draft.checkpoint.config
         if self.config.has_encoder != target.has_encoder:
             raise Error(
@@ -121,7 +124,9 @@ class SiblingStudent(Student):
 
 
 class HeadStudent(Student):
-    kind, learning_rate, trained_depth = "head", 0.02, 2
+    kind = "head"
+    learning_rate = 0.02
+    trained_depth = 2
     coverage = 0.96
     name = "head"
     state_layers: tuple[int, ...]
@@ -134,7 +139,8 @@ class HeadStudent(Student):
         self._follow(target.config)
 
     def _follow(self, target: ModelConfig) -> None:
-        self._target, self.vocab_size = target, target.vocab_size
+        self._target = target
+        self.vocab_size = target.vocab_size
         self.config = head_config(target, self.layers, self.state_layers)
 
     @property
@@ -169,7 +175,9 @@ class HeadStudent(Student):
     ) -> PyTree:
         own = {name: array for name, array in params.items() if name in self.config.parameters}
         decoder = LoadedModel({}, self.config, backend).with_params(own).keeping_states()
-        tokens, length, n = batch.inputs.prefix, batch.inputs.prefix_length, batch.ids.shape[1]
+        tokens = batch.inputs.prefix
+        length = batch.inputs.prefix_length
+        n = batch.ids.shape[1]
         states = list(batch.states.astype(jnp.float32).transpose(2, 0, 1, 3))
 
         def draft(cache: ModelCache, d: Array) -> tuple[ModelCache, PyTree]:
@@ -201,7 +209,8 @@ def _rms(array: np.ndarray) -> float:
 
 def choose_student(name: str | os.PathLike[str], target: Target) -> Student:
     """`auto` is the public sibling if its layers cost little beside the target's, else a head."""
-    name, config = os.fspath(name), target.checkpoint.config
+    name = os.fspath(name)
+    config = target.checkpoint.config
     if name == "head":
         return HeadStudent(target.checkpoint)
     if name not in ("auto", "sibling"):

@@ -31,7 +31,9 @@ class Teacher:
     def __init__(
         self, generator: Generator, options: Options, state_layers: tuple[int, ...] | None
     ) -> None:
-        self._generator, self._options, self._state_layers = generator, options, state_layers
+        self._generator = generator
+        self._options = options
+        self._state_layers = state_layers
         self._target = generator.target.keeping_states(state_layers or ())
 
     def write(self, prompts: Sequence[Prompt], has_time: Callable[[], bool]) -> list[list[int]]:
@@ -49,7 +51,8 @@ class Teacher:
         return [request.completions[0].tokens for request in requests]
 
     def examples(self, prompts: Sequence[Prompt], outputs: Sequence[list[int]]) -> list[Example]:
-        target, found = self._target, dict[int, Example]()
+        target = self._target
+        found = dict[int, Example]()
         prompts = [
             prompt._replace(forced=[*prompt.forced, *output[:-1]])
             for prompt, output in zip(prompts, outputs, strict=True)
@@ -97,7 +100,8 @@ class Teacher:
 
     def _top(self, hidden: np.ndarray) -> list[np.ndarray]:
         """The likeliest ids after each state, and their probabilities."""
-        replicas, run = self._target.backend.replicas, self._generator.programs.run
+        replicas = self._target.backend.replicas
+        run = self._generator.programs.run
         padded = np.pad(hidden, ((0, -len(hidden) % (replicas * _LOGIT_ROWS)), (0, 0)))
         temperature = np.float32(self._options.temperature or _GREEDY_TEMPERATURE)
         found = [

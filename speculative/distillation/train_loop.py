@@ -29,7 +29,9 @@ class _Pause:
     """Work between steps, which is due seldom enough to take little of the time."""
 
     def __init__(self, workspace: Workspace, seconds: float = 0.0) -> None:
-        self._workspace, self._ended, self.seconds = workspace, workspace.seconds, seconds
+        self._workspace = workspace
+        self._ended = workspace.seconds
+        self.seconds = seconds
 
     @property
     def is_due(self) -> bool:
@@ -47,8 +49,12 @@ class Training:
     def __init__(
         self, objective: Objective, target: Checkpoint, workspace: Workspace, deadline: float
     ) -> None:
-        self._objective, self._target, self._workspace = objective, target, workspace
-        self._deadline, examples, done = deadline, workspace.examples, workspace.progress
+        self._objective = objective
+        self._target = target
+        self._workspace = workspace
+        self._deadline = deadline
+        examples = workspace.examples
+        done = workspace.progress
         self._held_out = list(examples.every("held_out"))
         self._tensors = objective.student.initial(self._held_out[:_STATE_SAMPLE])
         shapes = np.clip((deadline - workspace.seconds) // _SECONDS_FOR_A_SHAPE, 1, _MOST_SHAPES)
@@ -56,8 +62,10 @@ class Training:
         replicas = objective.backend.replicas
         self._shapes = choose_shapes(sample, int(shapes), done.written_tokens, replicas)
         self._fingerprint = target.fingerprint()
-        self._steps, self._tokens = done.steps, done.trained_tokens
-        self._checks, self._saves = _Pause(workspace, done.check_seconds), _Pause(workspace)
+        self._steps = done.steps
+        self._tokens = done.trained_tokens
+        self._checks = _Pause(workspace, done.check_seconds)
+        self._saves = _Pause(workspace)
 
     def run(self, learning_rate: float, show: Callable[[], None]) -> None:
         workspace = self._workspace
@@ -84,7 +92,8 @@ class Training:
             self._steps += 1
             self._tokens += int((batch.inputs.prefix_length - batch.start).sum())
             rate = learning_rate * min(self._steps / _WARM_UP_STEPS, max(left, 0))
-            loss, batch = trainer.step(batch, rate), next(stream)
+            loss = trainer.step(batch, rate)
+            batch = next(stream)
             if not math.isfinite(loss):
                 self._workspace.forget_state()  # It may have been diverging already.
                 raise Error(
@@ -99,7 +108,8 @@ class Training:
 
     def _share_left(self) -> float:
         """Of the time, with room for the last check; or of the passes, if they end sooner."""
-        done, end = self._workspace.progress, self._deadline - 1.5 * self._checks.seconds
+        done = self._workspace.progress
+        end = self._deadline - 1.5 * self._checks.seconds
         of_time = (end - self._workspace.seconds) / max(1e-3, end - (done.writing_seconds or 0))
         used = min(self._tokens / (_MOST_PASSES * done.written_tokens), self._steps / _FEWEST_STEPS)
         return min(of_time, 1 - used)

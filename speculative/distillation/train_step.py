@@ -58,7 +58,8 @@ class Objective:
         """Cross-entropy against the target's distribution, at each position of the output."""
         depth = self.student.trained_depth
         log_q, _ = self._predict(params, frozen, batch, depth)
-        drafts, positions = jnp.arange(depth)[:, None, None], jnp.arange(batch.ids.shape[1])
+        drafts = jnp.arange(depth)[:, None, None]
+        positions = jnp.arange(batch.ids.shape[1])
         is_drafted = positions - drafts >= batch.start[:, None]
         is_drafted &= rows.first(batch.inputs.prefix_length, len(positions))
         entropies = -(batch.probabilities * jnp.where(log_q == -jnp.inf, 0, log_q)).sum(-1)
@@ -88,7 +89,8 @@ class Objective:
         """The student's log-probabilities of the target's likeliest ids, and its best column."""
 
         def keep(logits: Array) -> tuple[Array, Array]:
-            logits, columns = logits / (self.temperature or 1), frozen.columns[batch.ids]
+            logits = logits / (self.temperature or 1)
+            columns = frozen.columns[batch.ids]
             picked = jnp.take_along_axis(logits, columns, -1, mode="fill", fill_value=-jnp.inf)
             return picked - jax.nn.logsumexp(logits, -1, keepdims=True), logits.argmax(-1)
 
@@ -128,7 +130,9 @@ class Trainer:
         vocabulary: np.ndarray,
         target_vocab_size: int,
     ) -> None:
-        self.objective, self.vocabulary, student = objective, vocabulary, objective.student
+        self.objective = objective
+        self.vocabulary = vocabulary
+        student = objective.student
         self._scales = student.scales(tensors)
         placed = {
             name: jax.device_put(np.array(each.read(), np.float32), objective.sharding_of(name))
@@ -138,7 +142,8 @@ class Trainer:
         columns = jax.device_put(
             output_columns(vocabulary, target_vocab_size), objective.sharding_of("")
         )
-        self.state, self._frozen = objective.begin(trained), Frozen(placed, columns)
+        self.state = objective.begin(trained)
+        self._frozen = Frozen(placed, columns)
 
     def step(self, batch: TrainingBatch, learning_rate: float) -> Array:
         """Gives the loss, without waiting for it."""

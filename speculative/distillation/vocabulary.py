@@ -17,7 +17,8 @@ def fit_vocabulary(
 
     There are enough for that share of the held-out text, where some tokens are new.
     """
-    mass, is_likeliest = np.zeros(vocab_size), np.zeros(vocab_size, bool)
+    mass = np.zeros(vocab_size)
+    is_likeliest = np.zeros(vocab_size, bool)
     for example in training:
         is_known = example.ids < vocab_size
         np.add.at(mass, example.ids[is_known], np.sqrt(example.probabilities[is_known]))

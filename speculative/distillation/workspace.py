@@ -46,7 +46,9 @@ class Workspace:
         self, run: RunFolder, settings: Json, defaults: Json, models: Fingerprints, began: float
     ) -> None:
         """`began` is the `time.monotonic()` at which this command started."""
-        self.location, self._run, self._work = str(run.folder), run, run.folder / WORK_FOLDER
+        self.location = str(run.folder)
+        self._run = run
+        self._work = run.folder / WORK_FOLDER
         if not run.read_manifest() and (found := run.folder.names() - {LOG, ".lock"}):
             raise Error(f"{self.location} already holds {min(found)}; name an empty output_dir.")
         records = run.resume(settings, defaults, models, Progress)

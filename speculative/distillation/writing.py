@@ -16,7 +16,9 @@ from speculative.text.chat import as_question
 FEWEST_INPUTS = 20
 _HELD_OUT, _HELD_OUT_EVERY = 128, 10
 # A window of inputs makes one file. It has so many inputs or batches, unless that is too large.
-_WINDOW, _WINDOW_BATCHES, _WINDOW_BYTES = 256, 4, 256 << 20
+_WINDOW = 256
+_WINDOW_BATCHES = 4
+_WINDOW_BYTES = 256 << 20
 _SMALLEST_WINDOW = 32
 
 

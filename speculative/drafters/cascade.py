@@ -89,10 +89,12 @@ class Cascade(struct.PyTreeNode):
         guesses = drafting.truncate(guesses, inner_context, alpha)
 
         assert state.middle is not None
-        length, width = inner_context.length, self.middle.lag + self.gamma
+        length = inner_context.length
+        width = self.middle.lag + self.gamma
         cached = state.middle._replace(text=inner_context.tokens)
         cached = cached.with_tokens(length, guesses.tokens, guesses.count)
-        first_logits, first_guess = length - 1 - cached.num_cached, chain.count
+        first_logits = length - 1 - cached.num_cached
+        first_guess = chain.count
         logits, cached = cached.forward(
             self.middle.model, length + guesses.count, active, width, False
         )
@@ -201,11 +203,13 @@ class CascadeDraftConfig(DraftConfig):
 
     def _inner_estimate(self, target: ModelTiming) -> DraftEstimate:
         """The inner drafter's tokens are verified by the middle model, and not by the target."""
-        estimate, middle = self.inner.estimate(target), self.middle.timing(target)
+        estimate = self.inner.estimate(target)
+        middle = self.middle.timing(target)
         return estimate._replace(costs=estimate.costs.replace(target=middle.decoding))
 
     def estimate(self, target: ModelTiming) -> DraftEstimate:
-        inner, middle = self._inner_estimate(target), self.middle.estimate(target)
+        inner = self._inner_estimate(target)
+        middle = self.middle.estimate(target)
         width = _round_width(inner.costs)
         time = PassTime.of(lambda rows: inner.costs.seconds_per_token(width, rows, inner.coverage))
         costs = middle.costs.replace(draft=time)

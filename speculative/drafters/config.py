@@ -91,7 +91,8 @@ def costs_against(
     target: ModelTiming, draft: float | PassTime, alpha: float = DEFAULT_ALPHA
 ) -> Costs:
     """`draft` is the paper's c, or the time to draft a token in each row."""
-    step, padding = target.decoding, target.padding
+    step = target.decoding
+    padding = target.padding
     time = draft if isinstance(draft, PassTime) else PassTime(np.float32(draft) * step.seconds)
     return Costs(step, time, None if padding is None else np.float32(padding), alpha)
 

@@ -89,14 +89,16 @@ class CopyOr(struct.PyTreeNode):
         elsewhere = dataclasses.replace(context, limit=jnp.where(copies, 0, context.limit))
         asked, other_state = self.other.propose(other_state, elsewhere)
 
-        cache, asked = asked.target_cache, asked.replace(target_cache=None)
+        cache = asked.target_cache
+        asked = asked.replace(target_cache=None)
         merged = rows.select(copies, _shaped_like(asked, copied, context.vocab_size), asked)
         return merged.replace(target_cache=cache), (own_state, other_state)
 
 
 def _shaped_like(other: Proposal, chain: Proposal, vocab: int) -> Proposal:
     """The chain, with the other's width and optional fields."""
-    width, origin = other.tokens.shape[1], jnp.zeros_like(chain.count)
+    width = other.tokens.shape[1]
+    origin = jnp.zeros_like(chain.count)
     chain = Proposal(
         rows.read(chain.tokens, origin, width),
         jnp.minimum(chain.count, width),
@@ -116,7 +118,8 @@ def _copy(state: _State, context: Context) -> tuple[Proposal, Float[Array, " bat
     """Also gives the length of each row's match, doubled where a copy is expected."""
     source_width = state.source.shape[1]
     text = jnp.hstack([state.source + _GAP, _masked(context.tokens, context.length)])
-    end, places = source_width + context.length, jnp.arange(text.shape[1])
+    end = source_width + context.length
+    places = jnp.arange(text.shape[1])
     # Ties go to the latest place in the output, then the earliest in the source, whose opening
     # is what summaries quote.
     preference = jnp.where(places < source_width, -places, places)
@@ -136,7 +139,8 @@ def _copy(state: _State, context: Context) -> tuple[Proposal, Float[Array, " bat
 
     place = best(jnp.where(text != _GAP, _evidence(matched, expected), 0))
     tokens = rows.read(jnp.pad(text, ((0, 0), (0, 1)), constant_values=_GAP), place, context.gamma)
-    matched, expected = rows.take(matched, place), rows.take(expected, place)
+    matched = rows.take(matched, place)
+    expected = rows.take(expected, place)
     return _paying(tokens, matched, expected, context), matched * (1 + expected)
 
 
@@ -188,7 +192,9 @@ class CopyOrDraftConfig(DraftConfig):
     """`OTHER+copy`."""
 
     def __init__(self, other: DraftConfig) -> None:
-        self.name, self.other, self.shares_cache = f"{other.name}+copy", other, other.shares_cache
+        self.name = f"{other.name}+copy"
+        self.other = other
+        self.shares_cache = other.shares_cache
 
     @property
     def checkpoints(self) -> tuple[Checkpoint, ...]:

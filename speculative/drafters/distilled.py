@@ -54,7 +54,8 @@ class HeadDraftConfig(DistilledDraftConfig):
 
     def build(self, target: LoadedModel, load: Load) -> HeadDrafter:  # type: ignore[override]
         assert isinstance(self.checkpoint, HeadCheckpoint)
-        manifest, timing = self.checkpoint.manifest, ModelTiming.of(target)
+        manifest = self.checkpoint.manifest
+        timing = ModelTiming.of(target)
         # The target's weights may have corrected its config.
         model = self.read(HeadCheckpoint(self.name, manifest, target.config), timing, load)
         cost = self.estimate(timing).costs.c

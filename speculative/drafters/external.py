@@ -59,10 +59,12 @@ class CheckedDrafter(struct.PyTreeNode):
         return state
 
     def propose(self, state: PyTree, context: Context) -> tuple[Proposal, PyTree]:
-        answer, who = self.drafter.propose(state, context), "The drafter's propose"
+        answer = self.drafter.propose(state, context)
+        who = "The drafter's propose"
         if not (isinstance(answer, tuple) and len(answer) == 2 and isinstance(answer[0], Proposal)):
             raise Error(f"{who} must return (speculative.Proposal(...), state).")
-        draft, batch = answer[0], len(context.length)
+        draft = answer[0]
+        batch = len(context.length)
         given = checks.shape_of(draft.tokens)
         width = given[1] if len(given) == 2 else context.gamma
         shapes = {"count": (batch,), "q": (batch, width, context.vocab_size)}
@@ -101,7 +103,8 @@ def adopt(drafter: Drafter) -> Drafter:
 
 class ExternalDraftConfig(DraftConfig):
     def __init__(self, drafter: Drafter) -> None:
-        self.name, self._drafter = type(drafter).__name__, adopt(drafter)
+        self.name = type(drafter).__name__
+        self._drafter = adopt(drafter)
 
     @property
     def beam_draft(self) -> Self | None:

@@ -117,7 +117,8 @@ class HeadDrafter(struct.PyTreeNode):
 
     def _with_source(self, state: DraftCache, context: Context) -> DraftCache:
         """Computes cross-attention's keys and values when a row drafts for the first time."""
-        cache, encoded = state.cache, context.encoder_output
+        cache = state.cache
+        encoded = context.encoder_output
         assert encoded is not None
         cross_attention = jax.lax.cond(
             (wants_first(context) & (state.num_cached == 0)).any(),

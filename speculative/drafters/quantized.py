@@ -50,6 +50,7 @@ class SelfDraftConfig(DraftConfig):
 
     def build(self, target: LoadedModel, load: Load) -> ModelDrafter:
         timing = ModelTiming.of(target)
-        bits, cost = self.timing(timing).bits, self.estimate(timing).costs.c
+        bits = self.timing(timing).bits
+        cost = self.estimate(timing).costs.c
         model = shared_model(target, self.name, lambda: target.quantize(bits).truncate_vocab())
         return ModelDrafter(model, cost, shares_cache=True, sharpness=_AGREEMENT[bits].sharpness)

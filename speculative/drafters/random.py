@@ -21,7 +21,8 @@ class RandomDrafter(struct.PyTreeNode):
         return None
 
     def propose(self, state: None, context: Context) -> tuple[Proposal, None]:
-        size, gamma = context.vocab_size, context.gamma
+        size = context.vocab_size
+        gamma = context.gamma
         picks = jax.vmap(lambda key: jax.random.randint(key, (gamma,), 0, size))(context.key)
 
         def predict(state: None, chain: Chain, active: Array) -> tuple[Array, None]:

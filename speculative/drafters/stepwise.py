@@ -26,7 +26,8 @@ class Chain(NamedTuple):
 
     @classmethod
     def empty(cls, context: Context) -> Self:
-        batch, gamma = len(context.length), context.gamma
+        batch = len(context.length)
+        gamma = context.gamma
         return cls(
             jnp.zeros((batch, gamma), jnp.int32),
             jnp.zeros(batch, jnp.int32),

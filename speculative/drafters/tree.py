@@ -36,8 +36,10 @@ class _Grown(NamedTuple):
 def grow_tree(
     model: Model, cached: DraftCache, context: Context, lag: int, sharpness: float
 ) -> tuple[Proposal, DraftCache]:
-    (batch, capacity), gamma = context.tokens.shape, context.gamma
-    width, active = trees.frontier(context.nodes, gamma), wants_first(context)
+    batch, capacity = context.tokens.shape
+    gamma = context.gamma
+    width = trees.frontier(context.nodes, gamma)
+    active = wants_first(context)
     nodes = jnp.arange(width * gamma)
     depths = jnp.broadcast_to(nodes // width, (batch, len(nodes)))
 
@@ -69,7 +71,8 @@ def grow_tree(
     def deepen(carry: tuple[Array, _Frontier, _Grown, PyTree]) -> tuple:
         depth, frontier, grown, cache = carry
         tree = trees.lay_out(frontier.visible, depths, context.length, capacity)
-        slot, tokens = context.length + (depth - 1) * width, frontier.paths[..., depth - 1]
+        slot = context.length + (depth - 1) * width
+        tokens = frontier.paths[..., depth - 1]
         logits, cache = model.score(cache, tokens, slot, active * width, tree=tree)
         return depth + 1, *branch(depth, logits, frontier, grown), cache
 

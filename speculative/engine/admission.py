@@ -64,7 +64,8 @@ class Roster:
 
 
 def footprint_of(geometry: Geometry, request: Request) -> Footprint:
-    prompt, options = request.prompt, request.options
+    prompt = request.prompt
+    options = request.options
     lengths = len(prompt.tokens), len(prompt.forced), request.limit
     rows = options.samples * options.num_beams
     return sizing.footprint(geometry, *lengths, rows, options.batch_size)
@@ -75,7 +76,8 @@ def joined(roster: Roster, request: Request, own: Footprint, backlog: int) -> Fo
 
     `backlog` counts the waiting requests of its caller, with this one.
     """
-    present, profile = roster.footprint, roster.geometry.profile
+    present = roster.footprint
+    profile = roster.geometry.profile
     shared = present.covering(own)
     if roster.is_closed or (roster.is_paused and not request.is_streamed):
         return None
@@ -114,7 +116,8 @@ class Group:
     def takes(self, request: Request) -> bool:
         if request.policy is not self.policy or request.batch_key is not self.batch_key:
             return False
-        own, other = self.options, request.options
+        own = self.options
+        other = request.options
         return other is own or other.batch_settings == own.batch_settings
 
     def add(self, request: Request) -> None:

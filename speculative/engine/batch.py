@@ -47,9 +47,11 @@ class Batch:
     def __init__(
         self, roster: Roster, rules: Rules, control: Control, prefiller: Prefiller, stats: Stats
     ) -> None:
-        requests, size = list(roster.requests), _first_size(roster)
+        requests = list(roster.requests)
+        size = _first_size(roster)
         assert requests[0].policy is not None
-        self._policy, self._options = requests[0].policy, requests[0].options
+        self._policy = requests[0].policy
+        self._options = requests[0].options
         self._roster = roster
         self._prefiller = prefiller
         self._watch = Stopwatch(prefiller.programs, stats)
@@ -114,7 +116,8 @@ class Batch:
     def compile(self) -> tuple[jax.stages.Compiled, jax.stages.Compiled]:
         """The whole prefill and the loop, sized for the longest output. Needs no real weights."""
         self._roster.capacity = max(request.limit for request in self._first_requests)
-        decoder, programs = self.decoder, self._prefiller.programs
+        decoder = self.decoder
+        programs = self._prefiller.programs
         arguments = decoder.for_start(), self._first_inputs
         prefill = programs.compile(loop.start, *arguments, capacity=self._capacity)
         limits = np.int32(0), np.int32(0)
@@ -123,13 +126,15 @@ class Batch:
     def step(self, seconds: float, stream: bool) -> list[Request]:
         """One call of the loop, of about that long. Gives the requests that it finished."""
         self._arrange_slots()
-        rows, decoder = self._rows, self.decoder
+        rows = self._rows
+        decoder = self.decoder
         # Plain decoding leaves a draft's state aside, so that the draft can come back.
         is_parked = rows.draft != self.draft
         state = rows.state.replace(drafter=None) if is_parked else rows.state
         program = self._loop(decoder, state)
 
-        live, stragglers = rows.count, 0 if self._is_queued else self._stragglers
+        live = rows.count
+        stragglers = 0 if self._is_queued else self._stragglers
         max_blocks = 1 if stream or self._needs_warm_up else self._blocks_in(seconds)
         if self._is_queued:
             min_live = live - live // _IDLE_RATIO
@@ -137,7 +142,8 @@ class Batch:
             min_live = stragglers + 1
         else:
             patience = max(1, sizing.BLOCKS_BEFORE_SHRINKING - self._straggling_blocks)
-            min_live, max_blocks = 1, min(max_blocks, patience)
+            min_live = 1
+            max_blocks = min(max_blocks, patience)
 
         with self._watch.timing() as elapsed:
             blocks, state = program(decoder, state, np.int32(max_blocks), np.int32(min_live))
@@ -169,13 +175,15 @@ class Batch:
 
     @property
     def _stragglers(self) -> int:
-        roster, row_slots = self._roster, sum(self._rows.widths) + self._roster.capacity
+        roster = self._roster
+        row_slots = sum(self._rows.widths) + self._roster.capacity
         return sizing.stragglers(roster.geometry, self._rows.size, row_slots, roster.least_need)
 
     def _loop(self, decoder: Any, state: PyTree) -> Callable:
         shape = state.tokens.shape, self._rows.widths, self._choice.strategy, decoder.is_greedy
         if shape not in self._loops:
-            programs, limits = self._prefiller.programs, (np.int32(0), np.int32(0))
+            programs = self._prefiller.programs
+            limits = (np.int32(0), np.int32(0))
             before = programs.thread_seconds
             self._loops[shape] = programs.get(loop.run, decoder, state, *limits, donate=(1,))
             self._compile_seconds = programs.thread_seconds - before
@@ -190,9 +198,11 @@ class Batch:
 
     def _guess_block_seconds(self) -> float:
         """It is not read from a clock, so that runs with a fixed γ repeat."""
-        rows, gamma = self._rows.size, self._choice.decoder.gamma
+        rows = self._rows.size
+        gamma = self._choice.decoder.gamma
         if self._roster.geometry.profile.skips_unused:
-            rows, gamma = self._rows.count, min(gamma, _TYPICAL_GAMMA)
+            rows = self._rows.count
+            gamma = min(gamma, _TYPICAL_GAMMA)
         return self._pass_seconds(rows * self._options.num_beams * (gamma + 1))
 
     @functools.cached_property
@@ -201,9 +211,12 @@ class Batch:
 
     def _collect(self, view: PyTree, blocks: int, seconds: float, stream: bool) -> list[Request]:
         """Hands each ended sequence to its request, and with `stream` the others too."""
-        samples, gamma, watch = self._rows.samples, self._choice.decoder.gamma, self._watch
+        samples = self._rows.samples
+        gamma = self._choice.decoder.gamma
+        watch = self._watch
         occupied = [(place, sample) for place, sample in enumerate(samples) if sample]
-        lengths, calls = (view.length - view.start).tolist(), view.calls.tolist()
+        lengths = (view.length - view.start).tolist()
+        calls = view.calls.tolist()
         new_tokens = [lengths[place] - sample.tokens for place, sample in occupied]
         new_calls = [calls[place] - sample.calls for place, sample in occupied]
         token_seconds = watch.unshared_seconds / max(1, sum(new_tokens))
@@ -221,9 +234,11 @@ class Batch:
         finished = []
         for place, sample in occupied:
             sample.seconds += token_seconds * (lengths[place] - sample.tokens)
-            sample.tokens, sample.calls = lengths[place], calls[place]
+            sample.tokens = lengths[place]
+            sample.calls = calls[place]
             sample.draft = self.draft if gamma else sample.draft
-            request, has_ended = sample.request, not view.live[place]
+            request = sample.request
+            has_ended = not view.live[place]
             if stream or has_ended or request.is_streamed:
                 completion = read_completion(view, place, gamma, sample.seconds, sample.draft)
                 request.completions[sample.number] = completion
@@ -256,7 +271,8 @@ class Batch:
     def _arrange_slots(self) -> None:
         """Stops removed rows, revises the size, strategy and caches, and fills free slots."""
         self._drop_removed()
-        rows, roster = self._rows, self._roster
+        rows = self._rows
+        roster = self._roster
         size, in_use = self._next_size()
         choice = self._controller.choose(size, in_use)
         roster.is_closed = self._controller.is_outdated
@@ -280,7 +296,9 @@ class Batch:
 
     def _next_size(self) -> tuple[int, int]:
         """The batch's next size, and how many of those rows will be in use."""
-        rows, roster, copies = self._rows, self._roster, self._options.samples
+        rows = self._rows
+        roster = self._roster
+        copies = self._options.samples
         requests = wanted = 0
         if self._is_queued:
             begun = -(-(rows.count + self._prefilled.count) // copies)
@@ -297,12 +315,14 @@ class Batch:
     def _grown_state(self) -> PyTree:
         """The shapes of a state with the roster's widths and capacity."""
         inputs = shapes.widened(self._first_inputs.inputs, self._roster.footprint.widths)
-        widened, capacity = self._first_inputs._replace(inputs=inputs), self._capacity
+        widened = self._first_inputs._replace(inputs=inputs)
+        capacity = self._capacity
         return jax.eval_shape(lambda decoder: decoder.start(widened, capacity), self.decoder)
 
     def _fill_slots(self, most: int) -> None:
         if not self._prefilled.count:
-            roster, geometry = self._roster, self._roster.geometry
+            roster = self._roster
+            geometry = self._roster.geometry
             size = min(len(self._first_inputs.index), self._rows.size // self._options.samples)
             size = sizing.round_up(max(1, size // _PREFILL_RATIO), geometry.replicas)
             requests = [roster.queue.popleft() for _ in range(min(size, len(roster.queue)))]
@@ -318,12 +338,14 @@ class Batch:
         """Gives the rows a state for the current draft. A draft catches up with their outputs."""
         if rows.draft == self.draft:
             return
-        rows.state, rows.draft = rows.state.replace(drafter=None), self.draft
+        rows.state = rows.state.replace(drafter=None)
+        rows.draft = self.draft
         if self._choice.strategy == PLAIN:
             return
         prompts = [sample.request.prompt if sample else _NO_PROMPT for sample in rows.samples]
         inputs = shapes.widened(shapes.to_inputs(prompts, len(prompts), self._target), rows.widths)
-        capacity, drafter = rows.state.tokens.shape[-1], self.decoder.drafter
+        capacity = rows.state.tokens.shape[-1]
+        drafter = self.decoder.drafter
         with self._watch.timing() as elapsed:
             state = states.start_drafter(self._prefiller, drafter, prompts, inputs, capacity)
             rows.state = rows.state.replace(drafter=jax.block_until_ready(state))
@@ -333,7 +355,8 @@ class Batch:
         self, rows: Rows, requests: Sequence[Request], inputs: BatchInputs, capacity: int
     ) -> None:
         """Gives the rows their first state."""
-        decoder, prompts = self._choice.decoder, [request.prompt for request in requests]
+        decoder = self._choice.decoder
+        prompts = [request.prompt for request in requests]
         backlog = self._roster.backlog
         with self._watch.timing() as elapsed:
             started = states.start(self._prefiller, decoder, prompts, inputs, capacity, backlog)
@@ -348,7 +371,9 @@ class Batch:
 
 def _first_size(roster: Roster) -> int:
     """In requests. A caller's last batch takes the shape of its others, unless that is wasteful."""
-    geometry, footprint, count = roster.geometry, roster.footprint, len(roster.requests)
+    geometry = roster.geometry
+    footprint = roster.footprint
+    count = len(roster.requests)
     most = roster.first.options.batch_size
     usual = sizing.padded_size(geometry, max(count, min(roster.peak, footprint.max_size)), most)
     row_slots = sum(footprint.widths) + roster.capacity

@@ -67,12 +67,14 @@ class T5xDecoding:
         self._rules_builder = RulesBuilder(target.special, target.vocab_size)
 
     def beam_search(self, source: Array, prefix: Array, length: int, options: Options) -> Decodes:
-        rules, batch = self._rules_builder.rules(options), self._own_rows(len(source))
+        rules = self._rules_builder.rules(options)
+        batch = self._own_rows(len(source))
         tree = self._policy.planner.first_beam_tree(options, Workload(batch, batch))
         decoder = self._policy.beam_search(tree, options, rules).replace(counts_prefix=True)
         batch_inputs = _as_batch(source, prefix, length, length, seed=jnp.uint32(0))
         final = run_to_the_end(decoder, batch_inputs, length)
-        best, steps = final.search.best(), final.length - final.start
+        best = final.search.best()
+        steps = final.length - final.start
         tokens = best.tokens[..., 1 : length + 1] * (best.lengths[..., None] > 0)
         counts = steps, final.calls, final.calls * decoder.gamma, steps - final.calls
         for_each_beam = (jnp.broadcast_to(count[:, None], best.scores.shape) for count in counts)

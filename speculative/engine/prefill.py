@@ -31,7 +31,8 @@ _SMALLEST_ENTRY = 32  # Slots. Larger entries double, so that few programs copy 
 
 class Prefiller:
     def __init__(self, programs: Programs, prefix_cache: PrefixCache | None = None) -> None:
-        self.programs, self._prefix_cache = programs, prefix_cache or PrefixCache(max_bytes=0)
+        self.programs = programs
+        self._prefix_cache = prefix_cache or PrefixCache(max_bytes=0)
 
     def shapes_of(self, model: LoadedModel, inputs: Inputs, capacity: int) -> ModelCache:
         """Of `prefill`'s cache."""
@@ -49,7 +50,8 @@ class Prefiller:
 
         `backlog` prompts are waiting behind these.
         """
-        texts, prefix_cache = [_read_by(model, prompt) for prompt in prompts], self._prefix_cache
+        texts = [_read_by(model, prompt) for prompt in prompts]
+        prefix_cache = self._prefix_cache
         if not prefix_cache.max_bytes:
             return self._read(model, inputs, capacity, {}), [0] * len(prompts)
         row_bytes = device_bytes(_reusable(self.shapes_of(model, inputs, capacity)))
@@ -102,8 +104,11 @@ class Prefiller:
     def _read(
         self, model: LoadedModel, inputs: Inputs, capacity: int, hits: dict[int, Hit]
     ) -> ModelCache:
-        run, batch = self.programs.run, len(inputs.prefix)
-        num_cached, begin, unread = np.zeros(batch, np.int32), _begin, inputs
+        run = self.programs.run
+        batch = len(inputs.prefix)
+        num_cached = np.zeros(batch, np.int32)
+        begin = _begin
+        unread = inputs
         num_cached[[*hits]] = [hit.tokens for hit in hits.values()]
         if model.has_encoder:
             unread = inputs._replace(source_length=inputs.source_length - num_cached)

@@ -37,7 +37,8 @@ class PrefixCache:
     """
 
     def __init__(self, max_bytes: int) -> None:
-        self._max_bytes, self._lock = max_bytes, threading.Lock()
+        self._max_bytes = max_bytes
+        self._lock = threading.Lock()
         self._entries: list[_Entry] = []  # The least recently used first.
 
     @property

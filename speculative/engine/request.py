@@ -103,12 +103,14 @@ def read_completion(
 ) -> Completion:
     """`view` is a state that has been copied to the host."""
     view = jax.tree.map(lambda array: array[row], view)
-    calls, output = int(view.calls), slice(view.start, view.length)
+    calls = int(view.calls)
+    output = slice(view.start, view.length)
     if isinstance(view, DecodeState):
         origin = view.origin[output].tolist()
         counts = calls, int(view.drafted), origin.count(DRAFT)
         token_stats = None if view.token_stats is None else view.token_stats[output]
-        tokens, stopped = view.tokens[output].tolist(), bool(view.stopped)
+        tokens = view.tokens[output].tolist()
+        stopped = bool(view.stopped)
         return Completion(
             tokens, *counts, stopped, origin, token_stats, seconds=seconds, draft=draft
         )

@@ -29,7 +29,9 @@ class RulesBuilder:
         tokenizer: Tokenizer | None = None,
         has_encoder: bool = True,
     ) -> None:
-        self._special, self._vocab_size, self._tokenizer = special, vocab_size, tokenizer
+        self._special = special
+        self._vocab_size = vocab_size
+        self._tokenizer = tokenizer
         self._has_encoder = has_encoder
         self._phrases = functools.lru_cache(_CACHED_MATCHERS)(self._build_phrases)
 
@@ -95,7 +97,8 @@ class RulesBuilder:
     def _build_phrases(
         self, texts: tuple[str, ...], before: str, strips_space: bool
     ) -> PhraseMatcher:
-        tokenizer, pieces = self._tokenizer, list(self._token_bytes)
+        tokenizer = self._tokenizer
+        pieces = list(self._token_bytes)
         assert tokenizer is not None
         for token in tokenizer.hidden:  # A special token counts as text where a phrase spells it.
             if any(tokenizer.pieces[token] in text for text in texts):

@@ -125,7 +125,8 @@ class Scheduler:
         A failed request is left out, and its error is raised at the end. After an interruption,
         finished requests are still yielded.
         """
-        pending, errors = collections.deque(requests), []
+        pending = collections.deque(requests)
+        errors = []
         caller = object()
         for request in requests:
             request.caller = caller
@@ -167,7 +168,8 @@ class Scheduler:
 
     def _step(self, stream: bool) -> tuple[list[Request], Exception | None]:
         """The requests that finished, and any failure that has ended a caller's requests."""
-        finished, failure = [], None
+        finished = []
+        failure = None
         with self._surviving_interruptions():
             self._update()
             self._shrink_paused_batches()

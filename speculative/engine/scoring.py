@@ -49,7 +49,8 @@ def score(
             for number in candidates[prompt.start, *prompt.tokens]
         ]
         inputs = to_inputs(prompts, input_rows, target)
-        capacity, backlog = inputs.prefix.shape[1] + width_of(places), len(pairs) - len(found)
+        capacity = inputs.prefix.shape[1] + width_of(places)
+        backlog = len(pairs) - len(found)
         cache, _ = prefiller.prefill(target, prompts, inputs, capacity, backlog)
         size = min(most, bucket(len(pairs), growth=4))
         size = round_up(size, target.backend.replicas)
@@ -58,11 +59,9 @@ def score(
             outputs = np.zeros((size, width_of(group)), np.int32)
             for row, (place, number) in enumerate(group):
                 tokens = pairs[number][1]
-                input_of[row], lengths[row], outputs[row, : len(tokens)] = (
-                    place,
-                    len(tokens),
-                    tokens,
-                )
+                input_of[row] = place
+                lengths[row] = len(tokens)
+                outputs[row, : len(tokens)] = tokens
             # A large pass goes where a batch of as many rows would.
             scorer = target.on(
                 target.backend.for_batch(size * min(outputs.shape[1], scoring.CHUNK))

@@ -24,7 +24,8 @@ def padded_batch_size(needed: int, target: LoadedModel, most: int | None = None)
 
 def to_inputs(prompts: Sequence[Prompt], size: int, target: LoadedModel) -> Inputs:
     """Padded to `size` rows."""
-    start, geometry = target.special.start, geometry_of(target)
+    start = target.special.start
+    geometry = geometry_of(target)
     each = (sizing.padded_widths(geometry, len(p.tokens), len(p.forced)) for p in prompts)
     source_width, prefix_width = map(max, zip(*each, strict=True))
     if target.has_encoder:
@@ -64,7 +65,8 @@ def widened(inputs: Inputs, widths: Sequence[int]) -> Inputs:
 
 
 def _padded(rows: Sequence[Sequence[int]], size: int, width: int) -> tuple[np.ndarray, np.ndarray]:
-    tokens, lengths = np.zeros((size, width), np.int32), np.zeros(size, np.int32)
+    tokens = np.zeros((size, width), np.int32)
+    lengths = np.zeros(size, np.int32)
     for place, row in enumerate(rows):
         tokens[place, : len(row)], lengths[place] = row, len(row)
     return tokens, lengths

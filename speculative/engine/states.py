@@ -39,7 +39,8 @@ def start(
     backlog: int,
 ) -> tuple[PyTree, list[list[int]]]:
     """`decoder.start`, and each model's cached tokens for each prompt. The target's come first."""
-    run, slot_count = prefiller.programs.run, decoder.cache_slots(capacity)
+    run = prefiller.programs.run
+    slot_count = decoder.cache_slots(capacity)
     decoder, models = _with_placeholders(decoder.for_start())
     state = run(loop.start, decoder, inputs, capacity=capacity)
     caches, cached = zip(

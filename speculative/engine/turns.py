@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 
 from speculative.kernels import Backend
 
-_mesh, _next_on_mesh = threading.Lock(), threading.Lock()
+_mesh = threading.Lock()
+_next_on_mesh = threading.Lock()
 
 
 class Turns:

@@ -63,13 +63,17 @@ class Evaluator:
         """`records` are the predictions that the folder already holds."""
         if [record["index"] for record in records] != list(range(len(records))):
             raise Error(f"{folder.folder}/predictions.jsonl was edited; name another output_dir.")
-        self._folder, self._dataset, self._options = folder, dataset, options
-        self._records, self._prompts = records, dataset.prompts
+        self._folder = folder
+        self._dataset = dataset
+        self._options = options
+        self._records = records
+        self._prompts = dataset.prompts
         self._batch_size = options.batch_size or 1
 
     def run(self, target: Target, load: Json, gin_config: str, metrics: Sequence[Metric]) -> Json:
         """Logs the missing predictions, and returns the content of metrics.json."""
-        folder, draft = self._folder, load["draft"]
+        folder = self._folder
+        draft = load["draft"]
         if draft == "auto":  # A run keeps the draft that `auto` first chose.
             draft = folder.manifest.get("draft", draft)
         if configs := draft_configs(draft, target):
@@ -99,7 +103,9 @@ class Evaluator:
 
     def _predict(self, generator: Generator, done: int) -> Iterator[list[Json]]:
         """The records after the first `done`. Batches are the same wherever a run resumes."""
-        size, gamma, outputs = self._batch_size, self._options.gamma, generator.output_processor()
+        size = self._batch_size
+        gamma = self._options.gamma
+        outputs = generator.output_processor()
 
         def decode(batch: Sequence[Prompt], gamma: int | str) -> list[list[Turn]]:
             """Each example's turns. A later turn follows the answers of this same decoding."""
@@ -124,11 +130,13 @@ class Evaluator:
     ) -> Iterator[Prompt]:
         for index, turns in played.items():
             if len(turns) < len((example := self._dataset.examples[index]).turns):
-                answers, processor = [result.text for _, result in turns], generator.input_processor
+                answers = [result.text for _, result in turns]
+                processor = generator.input_processor
                 yield spec_bench.next_prompt(example, index, answers, processor, self._options)
 
     def _record(self, turns: list[Turn], plain_turns: list[Turn]) -> Json:
-        prompt, decode = turns[0][0], self._dataset.decode
+        prompt = turns[0][0]
+        decode = self._dataset.decode
         example = self._dataset.examples[prompt.index]
         results, plain = ([result for _, result in each] for each in (turns, plain_turns))
         whole = _joined(results)
@@ -152,7 +160,8 @@ class Evaluator:
 
     def _profile(self, generator: Generator) -> Json:
         """α, c and the paper's expected speed-up, which cover neither plain decoding nor beams."""
-        options, prompts = self._options, self._prompts
+        options = self._options
+        prompts = self._prompts
         if generator.drafter is None or options.gamma == 0 or options.num_beams > 1:
             return {}
         longest = max(record["plain_length"] for record in self._records)
@@ -168,7 +177,8 @@ class Evaluator:
         }
 
     def _summarize(self, metrics: Sequence[Metric], measured: Json) -> Json:
-        records, size = self._records, self._batch_size
+        records = self._records
+        size = self._batch_size
         if len(records[::size]) < intervals.MIN_SAMPLES:
             unit = "inputs" if len(records) < intervals.MIN_SAMPLES else "batches, for the speed-up"
             logger.info("Intervals need at least %d %s.", intervals.MIN_SAMPLES, unit)

@@ -45,7 +45,10 @@ class ExampleReader:
     options: Options
 
     def read(self) -> Dataset:
-        config, tokenizer, examples, blank = self.config, self.input_processor.tokenizer, [], []
+        config = self.config
+        tokenizer = self.input_processor.tokenizer
+        examples = []
+        blank = []
         keep_spaces = tokenizer is not None and tokenizer.keeps_spaces
         how = ReadOptions(
             keep_spaces=keep_spaces,
@@ -98,7 +101,8 @@ class ExampleReader:
 
     def _columns(self, task: Task) -> list[Column]:
         """The input's, then each reference's."""
-        config, source = self.config, str(self.config.input)
+        config = self.config
+        source = str(self.config.input)
         # A file that holds both inputs and references has fields, whatever its name.
         holds_both = task.field != task.reference_field and not config.references
 
@@ -112,9 +116,12 @@ class ExampleReader:
 
     def prompt(self, content: Any, where: str) -> "Prompt":
         """Unlike `InputProcessor.prompt`, truncates as seqio does, and logs nothing per input."""
-        task, processor, options = self.config.spec, self.input_processor, self.options
+        task = self.config.spec
+        processor = self.input_processor
+        options = self.options
         content = task.input_of(content, where)
-        prompt, limit = processor.read(0, content, options, where), processor.most_tokens(options)
+        prompt = processor.read(0, content, options, where)
+        limit = processor.most_tokens(options)
         keeps_start = task.tfds and not (processor.config.has_encoder or options.chat)
         if keeps_start and len(prompt.tokens) > limit:  # Other decoder-only prompts keep their end.
             content = prompt.tokens[:limit]

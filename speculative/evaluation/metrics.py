@@ -85,7 +85,8 @@ def rouge(references: References, predictions: Sequence[str]) -> Scores:
     from nltk.tokenize import PunktSentenceTokenizer
     from rouge_score import rouge_scorer
 
-    words, sentences = _UnicodeTokenizer(), PunktSentenceTokenizer()
+    words = _UnicodeTokenizer()
+    sentences = PunktSentenceTokenizer()
 
     def mean(kind: str, to_lines: Callable[[str], str] = str) -> intervals.Estimate:
         scorer = rouge_scorer.RougeScorer([kind], tokenizer=words)

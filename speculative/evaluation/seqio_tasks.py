@@ -88,8 +88,10 @@ def from_tfds(reader: ExampleReader) -> Dataset:
 
 def _tfds_rows(config: EvalConfig) -> Iterator[tuple[str, str]]:
     """Each example's text and its reference."""
-    task, (_, seqio) = config.spec, _import()
-    field, reference = config.field or task.field, config.reference_field or task.reference_field
+    task = config.spec
+    _, seqio = _import()
+    field = config.field or task.field
+    reference = config.reference_field or task.reference_field
     with _as_user_error(task.tfds):
         dataset = seqio.TfdsDataSource(task.tfds).get_dataset(task.split, shuffle=False, seed=0)
         for row in itertools.islice(dataset.as_numpy_iterator(), config.limit):
@@ -106,10 +108,12 @@ def _registered(
     config: EvalConfig, processor: InputProcessor, options: Options
 ) -> tuple[Any, list["seqio.Task"], dict[str, int]]:
     """A Task or a Mixture, its tasks that have the split, and its features' lengths."""
-    name, split = str(config.task), config.split or "validation"
+    name = str(config.task)
+    split = config.split or "validation"
     if options.chat:
         raise Error(f"The task {name} makes its own token ids; leave chat out.")
-    (_, seqio), tokenizer = _import(), processor.tokenizer
+    _, seqio = _import()
+    tokenizer = processor.tokenizer
     registered = [*seqio.TaskRegistry.names(), *seqio.MixtureRegistry.names()]
     if name not in registered:
         raise Error(f"There is no task {name}; {suggestion(name, [*TASKS, *registered])}")
@@ -129,7 +133,8 @@ def _registered(
 
 def from_registry(config: EvalConfig, processor: InputProcessor, options: Options) -> Dataset:
     """A Mixture's tasks follow one another, with up to `config.limit` examples each."""
-    name, split = str(config.task), config.split or "validation"
+    name = str(config.task)
+    split = config.split or "validation"
     whole, tasks, lengths = _registered(config, processor, options)
     target = whole.output_features["targets"].vocabulary
     has_text = not isinstance(target, _import()[1].PassThroughVocabulary)
@@ -162,7 +167,8 @@ def from_registry(config: EvalConfig, processor: InputProcessor, options: Option
 def _score(
     task: "seqio.Task", rows: list[Row], pairs: list[tuple[Example, str]]
 ) -> dict[str, float]:
-    targets, predictions = [], []
+    targets = []
+    predictions = []
     for row, (example, prediction) in zip(rows, pairs, strict=True):
         targets.append(task.postprocess_fn(example.references[0], example=row, is_target=True))
         predictions.append(task.postprocess_fn(prediction, example=row, is_target=False))

@@ -21,7 +21,8 @@ class ModelFiles:
     """Every file of a hub model comes from one commit: the latest, or offline the cached one."""
 
     def __init__(self, name: str, branch: str | None = None) -> None:
-        self.name, self._branch = name, branch
+        self.name = name
+        self._branch = branch
         self.revision: str | None = None  # The commit. None for a folder.
         self._on_hub: set[str] = set()
         self._outage: Exception | None = None
@@ -59,7 +60,8 @@ class ModelFiles:
         import huggingface_hub as hub
         from huggingface_hub import constants, errors
 
-        name, branch = self.name, self._branch
+        name = self.name
+        branch = self._branch
         with contextlib.suppress(errors.RevisionResolutionError, OSError, ValueError):
             cached = hub.resolve_revision(name, revision=branch, local_files_only=True)
             self.revision = cached.resolved
@@ -71,7 +73,8 @@ class ModelFiles:
                 for filename in listed.intersection(CONFIG_FILES):
                     hub.hf_hub_download(name, filename, revision=info.sha)
                 hub.resolve_revision(name, revision=branch)  # Caches the commit for offline use.
-            self.revision, self._on_hub = info.sha, listed
+            self.revision = info.sha
+            self._on_hub = listed
         except Exception as error:  # The client does not wrap its transport's errors.
             if self.revision is None or isinstance(error, errors.RevisionNotFoundError):
                 raise self._unavailable(error) from error

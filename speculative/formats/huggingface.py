@@ -30,7 +30,8 @@ class WeightFiles:
     """The first of `filenames` that a model has, or the shards that this index lists."""
 
     def __init__(self, files: ModelFiles, filenames: tuple[str, ...]) -> None:
-        self._files, self._filenames = files, filenames
+        self._files = files
+        self._filenames = filenames
 
     def fetch(self) -> list[Path]:
         """The files' paths, after downloading any that are not cached."""

@@ -54,7 +54,8 @@ def _merged(base: Tensor, left: Tensor, right: Tensor, scale: float) -> Tensor:
 def _with_rows_replaced(base: Tensor, tokens: list[int], new_rows: Tensor) -> Tensor:
     def read(index: Index) -> np.ndarray:
         rows, columns = index
-        part, wanted = np.array(base.read(index), np.float32), range(base.shape[0])[rows]
+        part = np.array(base.read(index), np.float32)
+        wanted = range(base.shape[0])[rows]
         for token, row in zip(tokens, new_rows.read(), strict=True):
             if token in wanted:
                 part[wanted.index(token)] = row[columns]
@@ -67,7 +68,8 @@ class Adapter:
     """The methods raise ValueError for tensors that do not fit the base model."""
 
     def __init__(self, settings: Json, tensors: dict[str, Tensor]) -> None:
-        self._settings, self._tensors = settings, NamedTensors(tensors)
+        self._settings = settings
+        self._tensors = NamedTensors(tensors)
         self._unused = set(tensors)
 
     def apply(self, name: str, base: Tensor, inputs_first: bool, tied_to: Sequence[str]) -> Tensor:

@@ -100,7 +100,9 @@ def _read_index(folder: Folder) -> tuple[_Contents, ts.KvStore, str]:
     """The index, the store that holds its arrays, and their driver."""
     if not folder.remote:
         _refuse_links_out(str(folder))
-    index, store, driver = _read_msgpack(folder), folder.store, "zarr"
+    index = _read_msgpack(folder)
+    store = folder.store
+    driver = "zarr"
     if not index:
         index, store, driver = _read_orbax(folder / "state")
     if not index:
@@ -167,7 +169,8 @@ def _entry(leaf: object) -> np.ndarray | str:
 
 def _read_orbax(state: Folder) -> tuple[_Contents, ts.KvStore, str]:
     """The index, the store and its driver. Older versions keep small arrays in a msgpack file."""
-    index, metadata = _read_msgpack(state), {}
+    index = _read_msgpack(state)
+    metadata = {}
     if (content := state.read("_METADATA")) is not None:
         try:
             metadata = json.loads(content)

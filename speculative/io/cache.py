@@ -107,7 +107,8 @@ def fetch(path: Path) -> bytes | None:
         stored = path.read_bytes()
     except OSError:
         return None
-    content, digest = stored[:-_DIGEST_BYTES], stored[-_DIGEST_BYTES:]
+    content = stored[:-_DIGEST_BYTES]
+    digest = stored[-_DIGEST_BYTES:]
     mark_used(path)
     return content if hashlib.sha256(content).digest() == digest else None
 

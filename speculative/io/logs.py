@@ -23,7 +23,10 @@ class LocalLog:
     """Appends to the file, and holds a lock from `open` until `close`."""
 
     def __init__(self, folder: Folder, name: str, lock: str, busy: Error) -> None:
-        self._folder, self._name, self._path, self._busy = folder, name, f"{folder}/{name}", busy
+        self._folder = folder
+        self._name = name
+        self._path = f"{folder}/{name}"
+        self._busy = busy
         self._lock = filelock.FileLock(f"{folder}/{lock}", blocking=False)
         self._size = 0  # Of the whole lines.
         self.torn_line = b""  # Known once the lines have been read.
@@ -41,7 +44,8 @@ class LocalLog:
         return self._read()
 
     def _read(self) -> Iterator[bytes]:
-        self._size, self.torn_line = 0, b""
+        self._size = 0
+        self.torn_line = b""
         if not os.path.exists(self._path):
             return
         with self._folder.faults("read", self._name), open(self._path, "rb") as file:
@@ -61,7 +65,8 @@ class LocalLog:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        self._size, self.torn_line = self._size + len(content), b""
+        self._size = self._size + len(content)
+        self.torn_line = b""
 
     def close(self) -> None:
         if self._lock.is_locked:
@@ -78,8 +83,11 @@ class BucketLog:
     """
 
     def __init__(self, folder: Folder, name: str, busy: Error) -> None:
-        self._folder, self._name, self._segments = folder, name, folder / f"{name}.parts"
-        self._busy, self._joined = busy, Version(None, b"")
+        self._folder = folder
+        self._name = name
+        self._segments = folder / f"{name}.parts"
+        self._busy = busy
+        self._joined = Version(None, b"")
         self.torn_line = b""
         self._lines: list[bytes] = []
         self._unjoined: list[str] = []
@@ -98,7 +106,8 @@ class BucketLog:
                 )
             if int(name) == len(lines):  # Earlier segments are joined, but not yet deleted.
                 lines += _whole_lines(self._segments.read(name))
-        self._lines, self._unjoined = lines, names
+        self._lines = lines
+        self._unjoined = names
         return iter(list(lines))
 
     def append(self, lines: Sequence[bytes]) -> None:
@@ -111,7 +120,8 @@ class BucketLog:
         self._unjoined.append(name)
 
     def close(self) -> None:
-        names, self._unjoined = self._unjoined, []
+        names = self._unjoined
+        self._unjoined = []
         if names:
             if not self._folder.replace(self._name, self._joined, _joined(self._lines)):
                 raise self._busy

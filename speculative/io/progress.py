@@ -70,7 +70,9 @@ class TimeLeft:
     _QUIET_SECONDS = 15
 
     def __init__(self, total: float | None) -> None:
-        self._total, self._done, self._timed = total, 0.0, 0.0
+        self._total = total
+        self._done = 0.0
+        self._timed = 0.0
         self._began = self._printed = time.monotonic()
 
     def advance(self, label: str, work: float, timed: bool) -> None:

@@ -68,7 +68,8 @@ class DraftManifest:
 
 def output_columns(vocabulary: Sequence[int] | np.ndarray, vocab_size: int) -> np.ndarray:
     """Each id's place in the vocabulary, or one past the last place."""
-    ids, columns = np.asarray(vocabulary), np.full(vocab_size, len(vocabulary), np.int32)
+    ids = np.asarray(vocabulary)
+    columns = np.full(vocab_size, len(vocabulary), np.int32)
     columns[ids[ids < vocab_size]] = np.flatnonzero(ids < vocab_size)
     return columns
 
@@ -93,7 +94,9 @@ class _DistilledCheckpoint(Checkpoint):
     has_hub_siblings = True
 
     def __init__(self, name: str, manifest: DraftManifest) -> None:
-        self.name, self.manifest, self.generation_config = name, manifest, {}
+        self.name = name
+        self.manifest = manifest
+        self.generation_config = {}
 
     def _shortened(self, config: ModelConfig) -> ModelConfig:
         return dataclasses.replace(config, shortlist=len(self.manifest.vocabulary))

@@ -18,7 +18,8 @@ def transformers_weights(checkpoint: Checkpoint, changed: Mapping[str, np.ndarra
     config, tensors = checkpoint.weights
     stored = {}
     for name, stored_name in checkpoint.stored_names().items():
-        parameter, array = config.parameters[name], changed.get(name)
+        parameter = config.parameters[name]
+        array = changed.get(name)
         array = np.asarray(tensors[name].read() if array is None else array, np.float32)
         stored[stored_name] = (array.T if parameter.transposed else array) - parameter.offset
     return to_safetensors(stored)

@@ -133,7 +133,8 @@ def _lengths(values: Values, given: Values, has_encoder: bool) -> dict[str, Any]
             require(name, values[total], is_whole(values[total], 1), "a whole number")
             taken |= {new: values[total] - 1} if has_encoder else {total: values[total]}
     settings = {**values, **taken, **given}
-    most, least = settings.get("max_new_tokens", 0), settings.get("min_new_tokens", 0)
+    most = settings.get("max_new_tokens", 0)
+    least = settings.get("min_new_tokens", 0)
     if is_whole(most, 1) and is_whole(least, 0) and least > most:
         # A flag wins over the file. Otherwise the upper limit does, as in transformers.
         taken |= (

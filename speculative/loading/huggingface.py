@@ -80,7 +80,8 @@ class HuggingFaceCheckpoint(Checkpoint):
         if generation is None:  # Before that file existed, config.json held its settings.
             self.generation_config = stored
         else:  # transformers then ignores the forced tokens in config.json.
-            self.generation_config, stored = generation, stored | dict.fromkeys(_FORCED_KEYS)
+            self.generation_config = generation
+            stored = stored | dict.fromkeys(_FORCED_KEYS)
         with self._refusing(_OTHER_MODEL):
             self._config = registry.read_config(stored, generation)
 
@@ -100,7 +101,8 @@ class HuggingFaceCheckpoint(Checkpoint):
 
     @functools.cached_property
     def weights(self) -> Weights:
-        config, named = self.config, NamedTensors(_text_tensors(self._weight_files[0]))
+        config = self.config
+        named = NamedTensors(_text_tensors(self._weight_files[0]))
         tensors: dict[str, Tensor] = {}
         with self._refusing(_ONE_MODEL):
             for name, parameter in config.parameters.items():
@@ -138,7 +140,8 @@ class HuggingFaceCheckpoint(Checkpoint):
         return {name: path.read_bytes() for name in names if (path := self._files.find(name))}
 
     def stored_names(self) -> dict[str, str]:
-        named, table = NamedTensors(_text_tensors(self._weight_files[0])), self.config.parameters
+        named = NamedTensors(_text_tensors(self._weight_files[0]))
+        table = self.config.parameters
         found = {name: filter(None, map(named.full_name, p.stored)) for name, p in table.items()}
         return {name: first for name, copies in found.items() if (first := next(copies, None))}
 

@@ -92,7 +92,8 @@ def _logits(config: ModelConfig, backend: Backend) -> tuple[Array, Array, dict[s
 def _random_cache(model: LoadedModel) -> ModelCache:
     """Its values are large, so that attention makes much of each layer's output."""
     config = model.config
-    ids, length = jnp.zeros((1, 64), jnp.int32), jnp.full(1, _SOURCE_LENGTH)
+    ids = jnp.zeros((1, 64), jnp.int32)
+    length = jnp.full(1, _SOURCE_LENGTH)
     encoded = 2 * jax.random.normal(jax.random.key(0), (*ids.shape, config.source_embed))
     start = model.begin(Inputs(ids, length, ids, length), _CAPACITY, encoded)
 

@@ -31,11 +31,9 @@ def read_params(
     """With `bits`, each matrix is quantized as it is read, so not all floats are in memory."""
 
     def place(name: str) -> Matrix:
-        parameter, tensor, own_bits = (
-            config.parameters[name],
-            tensors[name],
-            _bits(name, backend, bits),
-        )
+        parameter = config.parameters[name]
+        tensor = tensors[name]
+        own_bits = _bits(name, backend, bits)
         if backend.partitioner is None:
             array = tensor.read()
             # Rounding would turn a NaN into a number, and the output would be wrong without a sign.

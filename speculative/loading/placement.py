@@ -53,8 +53,11 @@ def choose(
     loading: LoadOptions = DEFAULT_LOADING,
 ) -> Backend:
     """The target's back end. By default it is split as far as is faster, or as memory needs."""
-    count, device = len(devices.all), devices.all[0]
-    kernels, dtype, model_parallel = loading.kernels, loading.dtype, loading.model_parallel
+    count = len(devices.all)
+    device = devices.all[0]
+    kernels = loading.kernels
+    dtype = loading.dtype
+    model_parallel = loading.model_parallel
     divisors = [parts for parts in range(1, count + 1) if count % parts == 0]
     if model_parallel not in (None, *divisors):
         raise Error(

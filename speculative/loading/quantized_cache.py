@@ -42,7 +42,8 @@ def load_or_read(identity: str, table: Table, read: Callable[[], Params]) -> Par
 
 
 def _save(path: Path, params: Params) -> None:
-    arrays, entries = {}, {}
+    arrays = {}
+    entries = {}
     for name, weights in params.items():
         is_packed = isinstance(weights, PackedMatrix)
         packed = [weights.depth, weights.columns, weights.bits] if is_packed else []
@@ -71,7 +72,8 @@ def _load(path: Path, table: Table) -> Params:
         mapped = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
 
         def read(name: str) -> Matrix:
-            tensor, (packed, checksum) = tensors[name], index[name]
+            tensor = tensors[name]
+            packed, checksum = index[name]
             array = np.ndarray(tensor.shape, _DTYPES[tensor.dtype], mapped, tensor.offset)
             if table[name].is_step_matrix:
                 array = packing.new_array(array.shape, array.dtype.name)

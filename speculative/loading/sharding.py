@@ -48,7 +48,8 @@ def float_dtype(parameter: Parameter, backend: Backend) -> np.dtype:
 
 def bytes_per_device(config: ModelConfig, backend: Backend, bits: int | None = None) -> int:
     """The weights' bytes, with matrices in `bits` if given. Scales are left out."""
-    bits, total = bits or 8 * jnp.dtype(backend.dtype).itemsize, 0
+    bits = bits or 8 * jnp.dtype(backend.dtype).itemsize
+    total = 0
     for parameter in config.parameters.values():
         shape = parameter.shape
         if backend.partitioner is not None:

@@ -30,7 +30,8 @@ class T5xCheckpoint(Checkpoint):
     beam_search = "t5x"
 
     def __init__(self, name: str) -> None:
-        self.name, self.generation_config = name, {}
+        self.name = name
+        self.generation_config = {}
         self._public = T5X_CHECKPOINTS.get(name)
 
     @functools.cached_property
@@ -53,7 +54,8 @@ class T5xCheckpoint(Checkpoint):
     def weights(self) -> Weights:
         from speculative.formats.t5x_arrays import as_tensor, open_arrays
 
-        step, arrays = self._step, open_arrays(self._step)
+        step = self._step
+        arrays = open_arrays(self._step)
         activations = None if self._public else gin_setting(step, *t5x_params.ACTIVATION_BINDINGS)
         distance = None if self._public else gin_setting(step, t5x_params.DISTANCE_BINDING)
         try:

@@ -75,7 +75,8 @@ def _infer_config(views: Mapping[str, View]) -> T5Config:
     vocab_size, embed = views[EMBEDDING].shape
     in_each_layer = f"encoder/layers_0/{POSITION_BIAS}" in views
     heads, buckets = views[f"encoder/{'layers_0/' if in_each_layer else ''}{POSITION_BIAS}"].shape
-    gated, tied = "encoder/layers_0/mlp/wi/kernel" not in views, OUTPUT not in views
+    gated = "encoder/layers_0/mlp/wi/kernel" not in views
+    tied = OUTPUT not in views
     return T5Config(
         vocab_size=vocab_size,
         embed=embed,

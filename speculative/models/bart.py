@@ -78,7 +78,8 @@ class BartConfig(ModelConfig):
 
     @classmethod
     def from_huggingface(cls, settings: ConfigJson) -> Self:
-        variant, embed = settings.choice("model_type", _VARIANTS), settings.size("d_model")
+        variant = settings.choice("model_type", _VARIANTS)
+        embed = settings.size("d_model")
         is_fairseq = variant.positions == "fairseq"
         if any(str(name).endswith("CausalLM") for name in settings.get("architectures", list, [])):
             raise ValueError(f"{settings.invalid('architectures')}, a decoder without its encoder")
@@ -87,7 +88,8 @@ class BartConfig(ModelConfig):
                 raise settings.invalid(key)
         if embed % 2 and variant.positions != "learned":
             raise settings.invalid("d_model")
-        heads, vocab_size = settings.size("decoder_attention_heads"), settings.size("vocab_size")
+        heads = settings.size("decoder_attention_heads")
+        vocab_size = settings.size("vocab_size")
         tied = settings.get("tie_word_embeddings", bool, True)
         if not (shared := settings.get("share_encoder_decoder_embeddings", bool, True)):
             settings.require(decoder_vocab_size=vocab_size)
@@ -121,7 +123,8 @@ class BartConfig(ModelConfig):
         return heads | {"mlp": math.gcd(self.mlp, self.encoder_mlp), "vocab": self.vocab_size}
 
     def declare_parameters(self) -> Table:
-        embed, vocab = self.embed, self.vocab_size
+        embed = self.embed
+        vocab = self.vocab_size
         cross = self._attention("encoder_decoder_attention", "encoder_attn")
         encoder = self._attention("attention", "self_attn") | self._mlp(self.encoder_mlp)
         decoder = {
@@ -142,7 +145,8 @@ class BartConfig(ModelConfig):
 
     def _embeddings(self) -> Table:
         embedding = functools.partial(parameters.embedding, vocab=self.vocab_size, embed=self.embed)
-        source, target = "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"
+        source = "encoder.embed_tokens.weight"
+        target = "decoder.embed_tokens.weight"
         if self.shares_embedding:
             return {EMBEDDING: embedding("shared.weight", source, target)}
         return {EMBEDDING: embedding(target), SOURCE_EMBEDDING: embedding(source)}
@@ -178,7 +182,8 @@ class BartConfig(ModelConfig):
 
     def _positions(self) -> Parameter:
         """Some files hold their sinusoids, rounded, and transformers then uses those."""
-        rows, kind = self.max_positions + self._first_position, self.variant.positions
+        rows = self.max_positions + self._first_position
+        kind = self.variant.positions
         stored = [] if kind == "fairseq" else ["embed_positions.weight"]
         table = parameters.embedding(*stored, positions=rows, embed=self.embed)
         default = {"sinusoidal": _sinusoids, "fairseq": _fairseq_sinusoids}.get(kind)
@@ -196,7 +201,8 @@ class BartConfig(ModelConfig):
     def encode(
         self, params: Params, backend: Backend, source: Array, length: Array
     ) -> tuple[Activations, Norm | None]:
-        encoder, positions = under(params, "encoder/"), jnp.arange(source.shape[1])[None]
+        encoder = under(params, "encoder/")
+        positions = jnp.arange(source.shape[1])[None]
         if self.variant.positions == "fairseq":  # Padding in the source is not counted.
             positions = (source != self.pad).cumsum(-1) - 1
         table = params.get(SOURCE_EMBEDDING, params[EMBEDDING])
@@ -215,10 +221,12 @@ class BartConfig(ModelConfig):
         x: Activations,
         span: Span,
     ) -> LayerOutputs:
-        decoder, positions = under(params, "decoder/"), span.positions(tokens.shape[1])
+        decoder = under(params, "decoder/")
+        positions = span.positions(tokens.shape[1])
         x = self._add_positions(decoder, backend, x, tokens, positions, span.count)
         for i, cache in enumerate(state.self_attention):
-            layer, source = under(decoder, f"layers_{i}/"), state.cross_attention[i]
+            layer = under(decoder, f"layers_{i}/")
+            source = state.cross_attention[i]
             x, cache = _decoder_layer(
                 self, backend, layer, x, cache, source, state.source_length, span
             )
@@ -289,7 +297,8 @@ def _add_mlp(
 def _encoder_layer(
     config: BartConfig, backend: Backend, params: Params, x: Activations, length: Array
 ) -> Activations:
-    attention, size = under(params, "attention/"), config.embed // config.encoder_heads
+    attention = under(params, "attention/")
+    size = config.embed // config.encoder_heads
     before, after = _norms(config, backend, attention, length)
     x = layers.add_encoder_attention(backend, attention, x, length, before, size, scale=size**-0.5)
     return _add_mlp(config, backend, params, after(x), length)
@@ -306,8 +315,10 @@ def _decoder_layer(
     source_length: Array,
     span: Span,
 ) -> tuple[Activations, KVCache]:
-    own, cross = under(params, "self_attention/"), under(params, "encoder_decoder_attention/")
-    size, scale = config.head_size, config.head_size**-0.5
+    own = under(params, "self_attention/")
+    cross = under(params, "encoder_decoder_attention/")
+    size = config.head_size
+    scale = config.head_size**-0.5
     before, after = _norms(config, backend, own, span.count)
     x, cache = layers.add_self_attention(backend, own, x, span, before, cache, size, scale=scale)
     x = after(x)

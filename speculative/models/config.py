@@ -177,14 +177,16 @@ class ModelConfig(abc.ABC):
 
     def empty_caches(self, backend: Backend, batch: int, capacity: int) -> list[KVCache]:
         """For self-attention. By default every layer has one of the same shape."""
-        heads, size = self.key_value_heads, self.head_size
+        heads = self.key_value_heads
+        size = self.head_size
         return backend.empty_caches(self.decoder_layers, batch, capacity, heads, size)
 
     def logits(
         self, params: Params, backend: Backend, x: Activations, count: Array, norm: Norm | None
     ) -> Float[Array, "batch n vocab"]:
         """The output head, on the first `count` of norm(x) in each row."""
-        output, bias = params[OUTPUT], params.get(OUTPUT_BIAS)
+        output = params[OUTPUT]
+        bias = params.get(OUTPUT_BIAS)
         if bias is not None:  # A draft's output matrix may have been cut.
             bias = bias[0, : kernels.matrix_shape(output)[1]]
         return backend.logits(x, output, count, norm, bias, self.logit_cap)

@@ -10,7 +10,8 @@ from speculative.kernels import Activation, Window
 
 T = TypeVar("T")
 
-_LARGEST, _MOST_LAYERS = 2**31 - 1, 1024
+_LARGEST = 2**31 - 1
+_MOST_LAYERS = 1024
 
 # By transformers' names. Its plain `gelu` is the exact form, and the other three are the tanh form.
 _ACTIVATIONS: dict[str, Activation] = {

@@ -119,8 +119,10 @@ class GemmaConfig(ModelConfig):
         return parameters.embedding(*stored, vocab=self.vocab_size, embed=self.embed)
 
     def attention_table(self, name: str, stored: str, key_input: int) -> Table:
-        embed, size = self.embed, self.head_size
-        joined, shared = self.heads * size, self.key_value_heads * size
+        embed = self.embed
+        size = self.head_size
+        joined = self.heads * size
+        shared = self.key_value_heads * size
         table = {
             "query/kernel": matrix("q_proj.weight", embed=embed, joined_kv=joined),
             "key/kernel": matrix("k_proj.weight", embed=key_input, joined_kv=shared),
@@ -141,7 +143,8 @@ class GemmaConfig(ModelConfig):
         }
 
     def mlp_table(self) -> Table:
-        embed, mlp = self.embed, self.mlp
+        embed = self.embed
+        mlp = self.mlp
         return {
             "mlp/wi_0/kernel": matrix("mlp.gate_proj.weight", embed=embed, mlp=mlp),
             "mlp/wi_1/kernel": matrix("mlp.up_proj.weight", embed=embed, mlp=mlp),
@@ -250,13 +253,12 @@ def _norm_scale(stored: str, **size: Any) -> Parameter:
 
 def _read_layer_kinds(settings: ConfigJson, generation: int) -> tuple[LayerKind, ...]:
     if generation == 2:
-        period, full = 2, read_rope(settings)
+        period = 2
+        full = read_rope(settings)
         sliding = full
     else:
-        period, given = (
-            settings.size("sliding_window_pattern", 6),
-            settings.section("rope_parameters", {}),
-        )
+        period = settings.size("sliding_window_pattern", 6)
+        given = settings.section("rope_parameters", {})
         scaled = given.get("full_attention", dict, {}) | settings.get("rope_scaling", dict, {})
         full = parse_rope(scaled, settings, settings.number("rope_theta", 1e6))
         local_theta = settings.number("rope_local_base_freq", 1e4)

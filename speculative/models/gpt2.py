@@ -41,7 +41,8 @@ class Gpt2Config(ModelConfig):
             scale_attn_by_inverse_layer_idx=False,
             add_cross_attention=False,
         )
-        embed, heads = settings.size("n_embd"), settings.size("n_head")
+        embed = settings.size("n_embd")
+        heads = settings.size("n_head")
         if embed % heads:
             raise settings.invalid("n_head")
         return cls(
@@ -66,7 +67,8 @@ class Gpt2Config(ModelConfig):
         return {"mlp": self.mlp, "vocab": self.vocab_size}
 
     def declare_parameters(self) -> Table:
-        embed, mlp = self.embed, self.mlp
+        embed = self.embed
+        mlp = self.mlp
         matrix = functools.partial(parameters.matrix, transposed=False)
         layer = {
             "pre_self_attention_layer_norm/scale": vector("ln_1.weight", embed=embed),

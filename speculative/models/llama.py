@@ -72,8 +72,11 @@ class LlamaConfig(ModelConfig):
         return [_QWEN3] if self.head_norms else [_SMOLLM2, _LLAMA3, _QWEN2]
 
     def declare_parameters(self) -> Table:
-        embed, mlp, size = self.embed, self.mlp, self.head_size
-        joined, shared = self.heads * size, self.key_value_heads * size
+        embed = self.embed
+        mlp = self.mlp
+        size = self.head_size
+        joined = self.heads * size
+        shared = self.key_value_heads * size
         layer = {
             "pre_self_attention_layer_norm/scale": vector("input_layernorm.weight", embed=embed),
             "query/kernel": matrix("self_attn.q_proj.weight", embed=embed, joined_kv=joined),
@@ -160,11 +163,13 @@ def _biased_matrices(settings: ConfigJson) -> tuple[str, ...]:
 
 def _read_windows(settings: ConfigJson) -> tuple[Window | None, ...]:
     """Qwen's configs give a window's size even when no layer has one."""
-    model_type, depth = settings.get("model_type", str), settings.depth("num_hidden_layers")
+    model_type = settings.get("model_type", str)
+    depth = settings.depth("num_hidden_layers")
     if model_type == "llama":
         settings.require(sliding_window=None)
         return settings.windows([False] * depth)
-    settings, full_layers = settings.with_defaults({"sliding_window": _WINDOW}), 0
+    settings = settings.with_defaults({"sliding_window": _WINDOW})
+    full_layers = 0
     is_used = "sliding_window" in settings
     if model_type in _QWENS:
         is_used &= settings.get("use_sliding_window", bool, False)

@@ -67,7 +67,8 @@ class LoadedModel:
 
     def begin(self, inputs: Inputs, capacity: int, encoded: Array | None = None) -> ModelCache:
         """The first half of `prefill`: empty caches, and the encoder's work unless `encoded`."""
-        config, batch = self.config, len(inputs.prefix)
+        config = self.config
+        batch = len(inputs.prefix)
         cache = ModelCache(config.empty_caches(self.backend, batch, capacity), [], None)
         if self.keeps_states:
             zeros = jnp.zeros((batch, capacity, config.embed))
@@ -133,9 +134,11 @@ class LoadedModel:
 
         def decoder_pass() -> tuple[Array, list[Array], list[KVCache]]:
             outputs, caches = self._decode(backend, cache, tokens, x, span)
-            last, used = outputs[-1], count
+            last = outputs[-1]
+            used = count
             if last_only and tokens.shape[1] > 1:
-                last, used = backend.last_token(last, count), jnp.minimum(count, 1)
+                last = backend.last_token(last, count)
+                used = jnp.minimum(count, 1)
             norm = self.config.final_norm(self.params)
             return self.config.logits(self.params, backend, last, used, norm), outputs, caches
 
@@ -211,7 +214,8 @@ class LoadedModel:
     def keeping_states(self, layers: Iterable[int] = ()) -> Self:
         """The same model, whose cache also has `hidden_states`, `encoder_output` and the
         `layer_states` of these decoder layers."""
-        depth, layers = self.config.decoder_layers, list(layers)
+        depth = self.config.decoder_layers
+        layers = list(layers)
         for layer in layers:
             wanted = f"one of the target's {depth} layers, from {-depth} to {depth - 1}"
             require("One of state_layers", layer, is_whole(layer, -depth, depth - 1), wanted)
@@ -227,7 +231,8 @@ class LoadedModel:
         self, cache: ModelCache, layers: Sequence[int]
     ) -> tuple[Float[Array, "batch capacity embed"], ...]:
         """The outputs of these layers at each position that has been read."""
-        kept, depth = cache.layer_states or {}, self.config.decoder_layers
+        kept = cache.layer_states or {}
+        depth = self.config.decoder_layers
         if missing := [layer for layer in layers if layer % depth not in kept]:
             raise Error(f"Layer {missing[0]} was not kept; name it in keeping_states.")
         return tuple(kept[layer % depth] for layer in layers)
@@ -256,7 +261,8 @@ class LoadedModel:
 
         Without an output matrix, the embedding is used for both.
         """
-        backend, table = XlaBackend.for_training(self.backend), self.config.parameters
+        backend = XlaBackend.for_training(self.backend)
+        table = self.config.parameters
         parameters.require_like(table, params)
         if OUTPUT not in params:
             params = {**params, OUTPUT: params[EMBEDDING].T}

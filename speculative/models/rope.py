@@ -49,7 +49,8 @@ class Llama3Rope(Rope):
 
     def unscaled_share(self, frequencies: np.ndarray) -> np.ndarray:
         turns = self.original_max_position_embeddings * frequencies / (2 * np.pi)
-        low, high = self.low_freq_factor, self.high_freq_factor
+        low = self.low_freq_factor
+        high = self.high_freq_factor
         return np.clip((turns - low) / (high - low), 0, 1)
 
 
@@ -70,8 +71,10 @@ class YarnRope(Rope):
             for turns in (self.beta_fast, self.beta_slow)
         )
         if self.truncate:
-            first, last = math.floor(first), math.ceil(last)
-        first, last = max(first, 0), min(last, 2 * pairs - 1)
+            first = math.floor(first)
+            last = math.ceil(last)
+        first = max(first, 0)
+        last = min(last, 2 * pairs - 1)
         slowed = (np.arange(pairs, dtype=np.float32) - first) / (last - first or 1e-3)
         return 1 - np.clip(slowed, 0, 1)
 
@@ -98,7 +101,8 @@ def parse_rope(given: Json, settings: ConfigJson, usual_theta: float) -> Rope:
         return Rope(rope_theta=theta)
     if kind == "linear":
         return Rope(rope_theta=theta, factor=rope.number("factor", above=0))
-    positions, key = settings.size("max_position_embeddings"), "original_max_position_embeddings"
+    positions = settings.size("max_position_embeddings")
+    key = "original_max_position_embeddings"
     original = settings.size(key, rope.size(key, positions))
     if kind == "llama3":
         low = rope.number("low_freq_factor")
@@ -123,5 +127,6 @@ def parse_rope(given: Json, settings: ConfigJson, usual_theta: float) -> Rope:
 
 def _yarn_attention_factor(rope: ConfigJson, factor: float) -> float:
     growth = 0.1 * math.log(max(factor, 1))
-    above, below = rope.number("mscale", 0), rope.number("mscale_all_dim", 0)
+    above = rope.number("mscale", 0)
+    below = rope.number("mscale_all_dim", 0)
     return (1 + above * growth) / (1 + below * growth) if above and below else 1 + growth

@@ -64,7 +64,8 @@ class T5Config(ModelConfig):
         mlp = settings.get("feed_forward_proj", str, "relu" if model_type == "t5" else "gated-gelu")
         activation = "gelu_new" if mlp == "gated-gelu" else mlp.removeprefix("gated-")
         tied = settings.get("tie_word_embeddings", bool, True)
-        heads, depth = settings.size("num_heads"), settings.depth("num_layers")
+        heads = settings.size("num_heads")
+        depth = settings.depth("num_layers")
         buckets = settings.size("relative_attention_num_buckets", cls.buckets, least=4)
         max_distance = settings.size(
             "relative_attention_max_distance", cls.max_distance, buckets // 2 + 1, _MAX_DISTANCE
@@ -112,7 +113,8 @@ class T5Config(ModelConfig):
         """Some configs claim a tie although the file has a separate, unscaled output matrix."""
         if not self.scale_output or "scale_decoder_outputs" in settings:
             return self
-        output, embedding = tensors[OUTPUT], tensors[EMBEDDING]
+        output = tensors[OUTPUT]
+        embedding = tensors[EMBEDDING]
         is_tied = output is embedding or are_copies(output, embedding)
         return dataclasses.replace(self, scale_output=is_tied)
 
@@ -122,7 +124,8 @@ class T5Config(ModelConfig):
             return [_CODET5_SMALL]
         t5x_name = "flan_t5_small" if self.gated else "t5_small"
         hub_name = "google/flan-t5-small" if self.gated else "google-t5/t5-small"
-        config, alpha = T5X_CHECKPOINTS[t5x_name].config, _SMALL_ALPHA[t5x_name]
+        config = T5X_CHECKPOINTS[t5x_name].config
+        alpha = _SMALL_ALPHA[t5x_name]
         return [KnownModel(name, config, alpha) for name in (hub_name, t5x_name)]
 
     def declare_parameters(self) -> Table:
@@ -138,7 +141,8 @@ class T5Config(ModelConfig):
             **parameters.with_keys_outside_step(cross),
             **self._mlp("2"),
         }
-        vocab, embed = self.vocab_size, self.embed
+        vocab = self.vocab_size
+        embed = self.embed
         return {
             EMBEDDING: parameters.embedding(*_EMBEDDING_COPIES, vocab=vocab, embed=embed),
             OUTPUT: parameters.output_matrix(embed, vocab, self.tied),
@@ -147,7 +151,8 @@ class T5Config(ModelConfig):
         }
 
     def _attention(self, norm: str, name: str, sublayer: str, stored: str) -> Table:
-        embed, joined = self.embed, self.heads * self.head_size
+        embed = self.embed
+        joined = self.heads * self.head_size
         matrices = {
             "query/kernel": matrix("q.weight", embed=embed, joined_kv=joined),
             "key/kernel": matrix("k.weight", embed=embed, joined_kv=joined),
@@ -160,7 +165,8 @@ class T5Config(ModelConfig):
         }
 
     def _mlp(self, sublayer: str) -> Table:
-        embed, mlp = self.embed, self.mlp
+        embed = self.embed
+        mlp = self.mlp
         inward = ["wi_0", "wi_1"] if self.gated else ["wi"]
         matrices = {f"{n}/kernel": matrix(f"{n}.weight", embed=embed, mlp=mlp) for n in inward}
         matrices["wo/kernel"] = matrix("wo.weight", mlp=mlp, embed=embed)
@@ -201,7 +207,8 @@ class T5Config(ModelConfig):
         span: Span,
     ) -> LayerOutputs:
         for i, bias in enumerate(self._position_biases(params, "decoder", self.decoder_layers)):
-            layer, source = under(params, f"decoder/layers_{i}/"), state.cross_attention[i]
+            layer = under(params, f"decoder/layers_{i}/")
+            source = state.cross_attention[i]
             x, cache = _decoder_layer(
                 self,
                 backend,

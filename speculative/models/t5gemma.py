@@ -45,10 +45,13 @@ class T5GemmaConfig(GemmaConfig):
     @classmethod
     def from_huggingface(cls, settings: ConfigJson) -> Self:
         settings.require(is_encoder_decoder=True)
-        source, generation, end_of_image = settings.section("encoder"), 2, None
+        source = settings.section("encoder")
+        generation = 2
+        end_of_image = None
         if settings.get("model_type", str) == "t5gemma2":
             settings.require(tie_word_embeddings=True)
-            generation, end_of_image = 3, source.size("eoi_token_index", 256000, least=0)
+            generation = 3
+            end_of_image = source.size("eoi_token_index", 256000, least=0)
             text = source.get("text_config", dict)
             source = ConfigJson(text | {"use_bidirectional_attention": None})  # It always is.
         encoder = _two_way(GemmaConfig.read_stack(source, generation))
@@ -72,7 +75,8 @@ class T5GemmaConfig(GemmaConfig):
         return [_T5GEMMA_SMALL, _T5GEMMA2_270M]
 
     def splittable_axes(self) -> dict[str, int]:
-        decoder, encoder = super().splittable_axes(), self.encoder.splittable_axes()
+        decoder = super().splittable_axes()
+        encoder = self.encoder.splittable_axes()
         return {axis: math.gcd(length, encoder[axis]) for axis, length in decoder.items()}
 
     def declare_parameters(self) -> Table:
@@ -107,7 +111,8 @@ class T5GemmaConfig(GemmaConfig):
         self, params: Params, backend: Backend, source: Array, length: Array
     ) -> tuple[Activations, Norm]:
         table = params.get(SOURCE_EMBEDDING, params[EMBEDDING])
-        x, encoder = backend.shard_batch(self._embed(params, table, source)), self.encoder
+        x = backend.shard_batch(self._embed(params, table, source))
+        encoder = self.encoder
         rotations = encoder.rotations(jnp.arange(source.shape[1])[None])
         for i, kind in enumerate(encoder.layer_kinds):
             layer = under(params, f"encoder/layers_{i}/")
@@ -225,7 +230,8 @@ def _decoder_layer(
         backend, params, x, cache, span, rotation, window=window, source=merged
     )
     if not config.merges_attention:
-        cross, (cross_cache, length) = under(params, "encoder_decoder_attention/"), source
+        cross = under(params, "encoder_decoder_attention/")
+        cross_cache, length = source
         norm = config.norm(cross, "pre_norm")
         (queries,) = layers.project(
             backend, cross, ["query"], x, span.count, norm, config.head_size

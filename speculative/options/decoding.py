@@ -264,7 +264,8 @@ class Options:
             )
 
     def _check_controls(self) -> None:
-        least, most = self.min_new_tokens, self.max_new_tokens
+        least = self.min_new_tokens
+        most = self.max_new_tokens
         wanted = f"a whole number from 0 to max_new_tokens ({most})"
         require("min_new_tokens", least, most is None or least <= most, wanted)
         for text in self.stop:

@@ -65,7 +65,10 @@ class FirstGuess(Controller):
     """Never looks at a clock, so that the same inputs and seed give the same blocks."""
 
     def __init__(self, policy: Policy, options: Options, rules: Rules, work: Workload) -> None:
-        self._policy, self._options, self._rules, self._work = policy, options, rules, work
+        self._policy = policy
+        self._options = options
+        self._rules = rules
+        self._work = work
         self._size = 0
 
     def choose(self, size: int, rows: int) -> Choice:
@@ -91,7 +94,8 @@ class Timed(FirstGuess):
     def choose(self, size: int, rows: int) -> Choice:
         if size != self._size or rows > self._work.rows:
             self._enter(size, rows)
-        decisions, limit = self._trials.decisions, self._work.limit
+        decisions = self._trials.decisions
+        limit = self._work.limit
         if limit not in decisions or self._trials.clock >= decisions[limit].until:
             decisions[limit] = self._decide()
         self._decision = decisions[limit]
@@ -115,8 +119,12 @@ class Timed(FirstGuess):
         return max(1, math.ceil(seconds * record.blocks / record.seconds))
 
     def observe(self, call: LoopCall) -> None:
-        call, trials, beams = from_first_host(call), self._trials, self._options.num_beams
-        seconds, blocks, strategy = call.seconds, max(call.calls), self._choice.strategy
+        call = from_first_host(call)
+        trials = self._trials
+        beams = self._options.num_beams
+        seconds = call.seconds
+        blocks = max(call.calls)
+        strategy = self._choice.strategy
         step = float(self._plain.target(self._work.rows * beams))
         if self._plain.skips_unused:  # As if no row had ended.
             seconds *= step / float(self._plain.target(sum(call.calls) / blocks * beams))
@@ -137,7 +145,8 @@ class Timed(FirstGuess):
 
     def _enter(self, size: int, rows: int) -> None:
         """Takes up the timings of batches like this one."""
-        policy, options = self._policy, self._options
+        policy = self._policy
+        options = self._options
         self._planner = policy.measured_planner
         self._estimates = self._planner.estimates
         self._plain = self._estimates[PLAIN.draft].costs
@@ -150,7 +159,9 @@ class Timed(FirstGuess):
         self._trials: Trials = policy.trials.get(kind, options.num_beams)
 
     def _decide(self) -> Decision:
-        trials, work, planner = self._trials, self._work, self._planner
+        trials = self._trials
+        work = self._work
+        planner = self._planner
         guesses = {each: self._guess(each) for each in planner.strategies(self._options, work.size)}
         estimates = {
             strategy: seconds + self._prefill_per_token(strategy)
@@ -163,13 +174,15 @@ class Timed(FirstGuess):
         return trial or Decision(fastest, trials.clock + _REVIEW_SECONDS, is_trial=False)
 
     def _guess(self, strategy: Strategy) -> float:
-        estimate, work = self._estimates[strategy.draft], self._work
+        estimate = self._estimates[strategy.draft]
+        work = self._work
         coverage = coverage_of(estimate, work.input_tokens)
         return strategy.guess(estimate.costs, work.rows, self._options.num_beams, coverage)
 
     def _prefill_per_token(self, strategy: Strategy) -> float:
         """The draft's prefill, shared among the output's tokens."""
-        trials, work = self._trials, self._work
+        trials = self._trials
+        work = self._work
         output = min(work.limit, trials.output_tokens or typical_output(work.input_tokens))
         per_input_token = self._estimates[strategy.draft].prefill * (trials.prefill_slowdown or 1)
         return per_input_token * work.rows * work.input_tokens / output

@@ -48,7 +48,8 @@ class Planner:
             return self.first_beam_tree(options, work)
         if not self._drafts or options.gamma == 0:
             return PLAIN
-        first, nodes = self._drafts[0], options.draft_nodes or 0
+        first = self._drafts[0]
+        nodes = options.draft_nodes or 0
         if options.gamma != "auto":
             return Strategy(first.name, int(options.gamma), nodes)
         if nodes:
@@ -70,7 +71,8 @@ class Planner:
     def first_beam_tree(self, options: Options, work: Workload) -> Strategy:
         if not self._drafts or options.gamma == 0:
             return PLAIN
-        trees, beams = self._beam_trees(options, work.size), options.num_beams
+        trees = self._beam_trees(options, work.size)
+        beams = options.num_beams
         if not trees and (self._is_default or options.inherited.has_beams):
             return self._plain_because("beam search needs a model as its draft")
         if not trees:

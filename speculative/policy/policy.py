@@ -109,7 +109,8 @@ class Policy:
         if options.num_beams > 1:
             return self.beam_search(strategy, options, rules)
         name, gamma, width = strategy
-        target, drafter = self._target, refreshed(self._drafters.get(name))
+        target = self._target
+        drafter = refreshed(self._drafters.get(name))
         if options.gamma != 0 and isinstance(target, LoadedModel):
             target = target.keeping_states_for(self._drafters.values())
         costs = planner.estimates[name].costs if gamma and options.gamma == "auto" else None
@@ -118,7 +119,8 @@ class Policy:
         return Decoder(target, drafter, rules, gamma, width, costs, options.samples)
 
     def beam_search(self, strategy: Strategy, options: Options, rules: Rules) -> BeamDecoder:
-        beams, penalty = options.num_beams, np.float32(options.length_penalty)
+        beams = options.num_beams
+        penalty = np.float32(options.length_penalty)
         scorer: Scorer = T5xScorer(penalty)  # type: ignore[arg-type]
         if options.beam_search == "transformers":
             scorer = TransformersScorer(penalty, options.early_stopping)  # type: ignore[arg-type]

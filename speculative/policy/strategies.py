@@ -49,9 +49,11 @@ class Strategy(NamedTuple):
         """The seconds for one token in each row, or for one step of each beam search."""
         if not self.width:
             return float(costs.seconds_per_token(self.gamma, rows * beams, coverage))
-        drafted, scored = self.width, beams + self.width * self.gamma
+        drafted = self.width
+        scored = beams + self.width * self.gamma
         if beams == 1:
-            drafted, scored = trees.frontier(self.width, self.gamma), self.width + 1
+            drafted = trees.frontier(self.width, self.gamma)
+            scored = self.width + 1
         block = costs.block(self.gamma, rows * drafted, rows * scored)
         return float(block / self.tokens_per_block(costs.alpha, beams))
 
@@ -85,7 +87,8 @@ def expected_speedup(
     output_tokens: float = TYPICAL_TOKENS,
 ) -> float:
     """Of the draft's first chain over plain decoding's steps, with the draft's prefill counted."""
-    costs, coverage = estimate.costs, coverage_of(estimate, input_tokens)
+    costs = estimate.costs
+    coverage = coverage_of(estimate, input_tokens)
     seconds = costs.seconds_per_token(costs.first_gamma(rows), rows, coverage)
     prefill = estimate.prefill * rows * input_tokens / output_tokens
     return float(costs.target(rows) / (seconds + prefill))
@@ -93,7 +96,8 @@ def expected_speedup(
 
 def best_beam_tree(draft: str, costs: Costs, rows: int, options: Options) -> tuple[float, Strategy]:
     """A search step's seconds, with the draft's best width U and γ where the user has left them."""
-    beams, width = options.num_beams, options.draft_beams
+    beams = options.num_beams
+    width = options.draft_beams
     widths = [width] if width else [int(beams * factor) for factor in _BEAM_WIDTH_FACTORS]
     gammas: Sequence[int] = range(1, _MAX_BEAM_GAMMA + 1)
     if options.gamma != "auto":

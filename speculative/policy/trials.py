@@ -17,7 +17,9 @@ _MEMORY_SECONDS, _MEMORY_BLOCKS = 4, 32  # Timings fade over the longer of these
 _OUTLIER = 3  # A block counts as at most so many times the usual, in case the process was stopped.
 _SHORTEST_TRIAL, _LONGEST_TRIAL = 0.25, 1.5  # Seconds.
 # A draft's acceptance varies from block to block, so a close call takes more blocks.
-_TRIAL_BLOCKS, _CLOSE_TRIAL_BLOCKS, _CLOSE_LOSS = 4, 16, 1 / 3
+_TRIAL_BLOCKS = 4
+_CLOSE_TRIAL_BLOCKS = 16
+_CLOSE_LOSS = 1 / 3
 # The shares of all time that a strategy may lose in its first retrial, and in later ones.
 _RETRIAL_BUDGETS = (0.01, 0.005)
 _LEAST_LOSS = 0.05  # That a retrial is charged with, so that near ties do not alternate.
@@ -68,13 +70,16 @@ class Trials:
             self.records[strategy], self.last_compiled = Record(), self.clock
         record = self.records[strategy]
         if strategy != self.latest:
-            self.latest, self.streak_seconds = strategy, 0.0
-            record.lost_trials, record.setup_seconds = record.lost_trials + 1, setup_seconds
+            self.latest = strategy
+            self.streak_seconds = 0.0
+            record.lost_trials = record.lost_trials + 1
+            record.setup_seconds = setup_seconds
         if record.blocks:
             seconds = min(seconds, _OUTLIER * blocks * record.seconds / record.blocks)
         self.clock, self.streak_seconds = self.clock + seconds, self.streak_seconds + seconds
         memory = max(_MEMORY_SECONDS, _MEMORY_BLOCKS * seconds / blocks)
-        kept, record.updated = math.exp((record.updated - self.clock) / memory), self.clock
+        kept = math.exp((record.updated - self.clock) / memory)
+        record.updated = self.clock
         record.seconds = kept * record.seconds + seconds
         record.tokens = kept * record.tokens + tokens
         record.blocks = kept * record.blocks + blocks

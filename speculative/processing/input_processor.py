@@ -56,7 +56,8 @@ class InputProcessor:
         self, given: Any, output: object, options: Options, labels: tuple[str, str]
     ) -> tuple[Prompt, list[int]]:
         """A prompt and its output. An encoder-decoder's text gets EOS, as transformers' labels."""
-        (label, output_label), config = labels, self.config
+        label, output_label = labels
+        config = self.config
         given = _parse(given, label, options.chat, options.chat_template_kwargs)
         prompt = self.read(0, given, options, label)
         if not isinstance(output, str):
@@ -86,7 +87,8 @@ class InputProcessor:
     def read(self, index: int, given: Any, options: Options, label: str) -> Prompt:
         """The whole input. Text gets its BOS, EOS or language; ids are used as given."""
         given = _parse(given, label, options.chat, options.chat_template_kwargs)
-        tokens, special = self._encode(given, label), self._special(options)
+        tokens = self._encode(given, label)
+        special = self._special(options)
         if not isinstance(given, list):
             tokens = self._languages.mark(tokens, options.source_lang, options.target_lang)
             self._require_target_language(special)
@@ -126,7 +128,8 @@ class InputProcessor:
 
     def fitted(self, prompt: Prompt, given: Any, options: Options, label: str) -> Prompt:
         """Truncates a long input if `max_input_tokens` is set, and otherwise refuses it."""
-        tokens, most = prompt.tokens, self.most_tokens(options, len(prompt.forced))
+        tokens = prompt.tokens
+        most = self.most_tokens(options, len(prompt.forced))
         if len(tokens) <= most:
             return prompt
         if options.max_input_tokens is None:
@@ -191,7 +194,8 @@ class InputProcessor:
         return tokens[: most - closing] + tokens[len(tokens) - closing :]
 
     def _labels(self, text: str, options: Options, label: str) -> list[int]:
-        tokenizer, special = self._tokenizer_for(text, label), self._special(options)
+        tokenizer = self._tokenizer_for(text, label)
+        special = self._special(options)
         if tokenizer.languages.source_index is None:
             return tokenizer.encode_output(text, whole=True)
         self._require_target_language(special)

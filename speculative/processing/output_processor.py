@@ -24,8 +24,10 @@ class OutputProcessor:
         rules_builder: RulesBuilder,
         score: Callable[[Sequence[Pair]], list[Score]],
     ) -> None:
-        self._target, self._tokenizer = target, tokenizer
-        self._rules_builder, self._score = rules_builder, score
+        self._target = target
+        self._tokenizer = tokenizer
+        self._rules_builder = rules_builder
+        self._score = score
         self._warned: set[str] = set()
 
     def text(self, tokens: Sequence[int], continues: bool = False) -> str:
@@ -44,9 +46,12 @@ class OutputProcessor:
         return text[prompt.overlap :]
 
     def results(self, request: Request) -> list[Result]:
-        prompt, options, rows = request.prompt, request.options, request.completions
+        prompt = request.prompt
+        options = request.options
+        rows = request.completions
         if beams := rows[0].beams:
-            (row,), count = rows, options.num_return_sequences
+            (row,) = rows
+            count = options.num_return_sequences
             share = row._replace(seconds=row.seconds / count)
             rows = [share._replace(tokens=b.tokens, stopped=b.stopped) for b in beams[:count]]
         self._warn_of_early_ends(prompt, rows, options)
@@ -80,7 +85,9 @@ class OutputProcessor:
         ]
 
     def _trace(self, row: Completion) -> Trace:
-        blocks, tokenizer, eos = [*_blocks(row)], self._tokenizer, self._target.special.eos
+        blocks = [*_blocks(row)]
+        tokenizer = self._tokenizer
+        eos = self._target.special.eos
         if tokenizer is None:
             return Trace(blocks, Detokenizer({}, False), eos)
         tokens = {*row.tokens, *(b.rejected for b in blocks if b.rejected is not None)} - {eos}
@@ -96,7 +103,9 @@ class OutputProcessor:
         self, prompt: Prompt, rows: Sequence[Completion], options: Options
     ) -> None:
         """Warns if an output ended at a limit that the user did not set, or ended at once."""
-        target, limit, number = self._target, prompt.limit(options), prompt.index + 1
+        target = self._target
+        limit = prompt.limit(options)
+        number = prompt.index + 1
         is_inherited = "max_new_tokens" in options.inherited.names or options.inherited.max_length
         is_given = options.max_new_tokens and not is_inherited
         read = 1 if target.has_encoder else len(prompt.tokens)

@@ -63,7 +63,8 @@ def estimate_alpha(
     limit = max(_LENGTH_MARGIN * longest_output, options.min_new_tokens)
     prompts = [p._replace(default_limit=min(p.limit(options), limit)) for p in prompts]
     options = dataclasses.replace(options, max_new_tokens=None)
-    rows, tokens = [], 0
+    rows = []
+    tokens = 0
     with progress.bar("Measuring α", ALPHA_TOKENS) as advance:
         for batch in measure_overlaps([generator], prompts, options, [options.lenience]):
             rows += [(sums[0][0], positions) for sums, positions in batch]

@@ -23,7 +23,8 @@ def time_once(generator: Generator, prompts: Sequence[Prompt], options: Options)
     scheduler = generator.scheduler()
     options = dataclasses.replace(options, batch_size=options.batch_size or len(prompts))
     outputs = [each for request in scheduler.run(prompts, options) for each in request.completions]
-    lengths, calls = [len(each.tokens) for each in outputs], sum(each.calls for each in outputs)
+    lengths = [len(each.tokens) for each in outputs]
+    calls = sum(each.calls for each in outputs)
     stats = scheduler.stats
     return Timing(sum(lengths), stats.seconds, calls, stats.prefill_seconds, max(lengths))
 

@@ -86,7 +86,8 @@ class HloModule:
             scopes = instruction.find(r'op_name="(.*?)"').split("/")
             if _CATCH_UP in scopes:  # Catching up happens only after blocks without drafting.
                 continue
-            is_draft, is_loop = in_draft or _DRAFT in scopes, instruction.opcode == "while"
+            is_draft = in_draft or _DRAFT in scopes
+            is_loop = instruction.opcode == "while"
             inner = (1, 1) if is_loop else (target_trips, draft_trips)
             called = (self.costs(cost, c, *inner, is_draft) for c in self._callees(instruction))
             called_target, called_draft = max(called, key=sum, default=(0, 0))

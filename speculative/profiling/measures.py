@@ -46,7 +46,8 @@ def measure_costs(
     steps = {"gamma": _DRAFT_STEPS, "max_new_tokens": _DRAFT_STEPS + 1, "min_new_tokens": 0}
     options = single_sequence(options, batch_size=options.batch_size or len(prompts), **steps)
     batch = generator.first_batch(prompts, options)
-    decoder, state = batch.decoder, batch.start()
+    decoder = batch.decoder
+    state = batch.start()
 
     def compiled(function: Callable, **static: int) -> Callable:
         return generator.programs.get(function, decoder, state, donate=(1,), **static)

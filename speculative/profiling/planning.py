@@ -49,7 +49,8 @@ class PlanSettings(NamedTuple):
 
     def abstract(self, devices: Devices) -> tuple[Generator, list[Prompt]]:
         """A generator whose weights are only shapes, and a full batch of the longest inputs."""
-        source, config = Target(self.target, None), self.target.config
+        source = Target(self.target, None)
+        config = self.target.config
         drafts = named = draft_configs(self.draft, source)
         others = [each.config for draft in named or () for each in draft.checkpoints]
         backend = placement.choose(config, others, devices, self.loading)
@@ -89,7 +90,8 @@ def _fit(
 ) -> tuple[Report, Generator, list[Prompt]]:
     options = work.options
     generator, prompts = work.abstract(Devices(devices, chip.memory // chip.devices, present=False))
-    target, batch = generator.target, generator.first_batch(prompts, options)
+    target = generator.target
+    batch = generator.first_batch(prompts, options)
     assert target.backend.partitioner is not None
     held = {id(array): array for array in jax.tree.leaves((target, generator.drafter))}
     weights = device_bytes(list(held.values())) * chip.devices
@@ -154,7 +156,8 @@ def _estimate(
         seconds = estimates.tpu_seconds(generator, prompts, options, chip)
         plainly = dataclasses.replace(options, gamma=0)
         plain_prefill = estimates.tpu_seconds(generator, prompts, plainly, chip)["prefill"]
-        step, block = seconds["plain_step"], seconds["target_pass"] + gamma * seconds["draft_step"]
+        step = seconds["plain_step"]
+        block = seconds["target_pass"] + gamma * seconds["draft_step"]
         count = prompts[0].limit(options)
         total = seconds["prefill"] + count * block / tokens
         found |= {

@@ -60,7 +60,8 @@ def tune(
 ) -> list[Trial]:
     """A trial for each of `settings`, which differ only in γ and the verifier."""
     base = settings[0]
-    prompts, size = generator.prompts(inputs, base), base.batch_size or 1
+    prompts = generator.prompts(inputs, base)
+    size = base.batch_size or 1
     ordered = prompts if size == 1 else sorted(prompts, key=lambda prompt: -len(prompt.tokens))
     batches = [ordered[first : first + size] for first in range(0, len(ordered), size)]
     timed = [dataclasses.replace(base, gamma=0), *settings]
@@ -82,7 +83,8 @@ def tune(
         tokens_per_call = sum(run.tokens for run in runs) / sum(run.calls for run in runs)
         pairs = zip(runs, plain, strict=True)
         rows = [(run.tokens, run.seconds, other.tokens, other.seconds) for run, other in pairs]
-        speedup, draft = intervals.estimate(rows, intervals.speedup), generator.draft_name
+        speedup = intervals.estimate(rows, intervals.speedup)
+        draft = generator.draft_name
         return Trial(draft, options, alpha, alpha_tokens, c, v, tokens_per_call, predicted, speedup)
 
     return list(map(trial, settings, drafted))

@@ -66,7 +66,9 @@ class Experiments:
     def __init__(
         self, loader: Loader, folder: RunFolder, records: list[Json], planned: set[Measurement]
     ) -> None:
-        self.scale, self._loader, self._folder = loader.scale, loader, folder
+        self.scale = loader.scale
+        self._loader = loader
+        self._folder = folder
         self._log = {record["key"]: record["value"] for record in records}
         # Part of each key, so that other data is measured anew.
         self._fingerprints = {m.task: loader.dataset(m.task).fingerprint for m in sorted(planned)}
@@ -80,14 +82,16 @@ class Experiments:
         self, task: str, draft: str, temperature: int, lenience: float = 1
     ) -> tuple[Estimate, int]:
         """α, and the number of tokens that it was measured on."""
-        i, j = list(self.scale.drafts_with_ngrams(task)).index(draft), LENIENCES.index(lenience)
+        i = list(self.scale.drafts_with_ngrams(task)).index(draft)
+        j = LENIENCES.index(lenience)
         overlaps = (row[temperature] for row in self._overlaps(task))
         rows = [(sums[i][j], positions) for sums, positions in overlaps]
         return intervals.estimate(rows, intervals.ratio), sum(positions for _, positions in rows)
 
     def _measure_overlaps(self, task: str) -> list[Sequence[Overlap]]:
         """By prompt, then by temperature. One decode serves every draft and lenience."""
-        prompts, drafts = self._loader.prompts(task), self.scale.drafts_with_ngrams(task)
+        prompts = self._loader.prompts(task)
+        drafts = self.scale.drafts_with_ngrams(task)
         generators = functools.cache(lambda: self._loader.generators_with_ngrams(task))
         sums = _list_of(len(drafts), _list_of(len(LENIENCES), NonNegative))
         row_schema = _list_of(len(TEMPERATURES), tuple[sums, Count])  # type: ignore[valid-type]
@@ -165,7 +169,8 @@ class Experiments:
         schema = _object_of(dict.fromkeys([_PLAIN, *methods], _list_of(len(fields), Positive)))
         rows = []
         for prompt in prompts:
-            piece, run = _timing_piece(prompt) + suffix, functools.partial(measure, prompt)
+            piece = _timing_piece(prompt) + suffix
+            run = functools.partial(measure, prompt)
             rows.append(
                 self._logged(measurement, piece, schema, run, lambda _: share / len(prompts))
             )
@@ -184,7 +189,8 @@ class Experiments:
 
         def measure() -> dict[str, Json]:
             prompts = sorted(self._loader.prompts(task), key=lambda prompt: len(prompt.tokens))
-            median, found = [prompts[len(prompts) // 2]], {}
+            median = [prompts[len(prompts) // 2]]
+            found = {}
             for draft, generator in zip(drafts, self._loader.generators(task), strict=True):
                 costs = measure_costs(generator, median, _options(task, 0), setting.TABLE_2_GAMMAS)
                 found[draft] = {
@@ -214,7 +220,8 @@ class Experiments:
         """A prompt, and the lines of its sampled continuation."""
 
         def measure() -> Json:
-            generator, prompt = self._loader.generators("lm1b")[0], self._loader.prompts("lm1b")[0]
+            generator = self._loader.generators("lm1b")[0]
+            prompt = self._loader.prompts("lm1b")[0]
             options = _options("lm1b", 1, setting.FIGURE_1_GAMMA)
             options = dataclasses.replace(options, max_new_tokens=setting.FIGURE_1_TOKENS)
             ((_, (result,)),) = generator.results([prompt], options)
@@ -234,7 +241,8 @@ class Experiments:
 
         `share` says how much of the measurement that value completes.
         """
-        key, (kind, task, _) = self._key(measurement, piece), measurement
+        key = self._key(measurement, piece)
+        kind, task, _ = measurement
         if is_new := key not in self._log:
             self._log[key] = measure()
             self._folder.append([{"key": key, "value": self._log[key]}])

@@ -126,7 +126,8 @@ def figure4(experiments: None) -> Figure:
 def figure5(experiments: "Experiments") -> Figure:
     """One sentence's real number of calls, laid out with the measured cost of each part."""
     costs = experiments.costs("EnDe")[next(iter(experiments.scale.drafts_of("EnDe")))]
-    step, (encoder, draft_encoder) = costs["step"], costs["encoders"]
+    step = costs["step"]
+    encoder, draft_encoder = costs["encoders"]
     figure = Figure(figsize=(6.75, 2.2), layout="constrained")
     axes = figure.subplots()
     for gamma in FIGURE_5_GAMMAS:

@@ -124,7 +124,8 @@ def _cells(row: Row, fields: Sequence[str], across: str | None) -> dict[str, Cel
     """By header."""
     cells = {}
     for field in fields:
-        header, text = _HEADERS[field], one_line(row.get(field, ""))
+        header = _HEADERS[field]
+        text = one_line(row.get(field, ""))
         if across and field == "alpha":
             header = f"α ({_HEADERS[across]} = {float(row[across]):g})"
         if field != across:
@@ -135,7 +136,8 @@ def _cells(row: Row, fields: Sequence[str], across: str | None) -> dict[str, Cel
 def _margin(row: Row, field: str) -> str:
     if not (low := row.get(f"{field}_low")):
         return ""
-    value, decimals = float(row[field]), len(row[field].partition(".")[2])
+    value = float(row[field])
+    decimals = len(row[field].partition(".")[2])
     return f"{max(value - float(low), float(row[f'{field}_high']) - value):.{decimals}f}"
 
 

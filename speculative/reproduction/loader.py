@@ -39,7 +39,9 @@ class Loader:
 
     def __init__(self, scale: Scale, flags: Json, loading: LoadOptions) -> None:
         """`flags` name the data. Only the main target gets `loading`'s vocabulary and revision."""
-        self.scale, self._flags, self._loading = scale, flags, loading
+        self.scale = scale
+        self._flags = flags
+        self._loading = loading
         self._target = functools.cache(self._open_target)
         self.dataset = functools.cache(self._read_dataset)
         self._loaded: dict[tuple[str, ...], list[Generator]] = {}  # One target at a time.
@@ -83,7 +85,8 @@ class Loader:
     def generators(self, task: str, drafts: Collection[str] = ()) -> list[Generator]:
         """The task's target with each of `drafts`, or by default with each of its draft models."""
         drafts = drafts or self.scale.drafts_of(task).values()
-        target, names = self.scale.target_of(task), list(dict.fromkeys(drafts))
+        target = self.scale.target_of(task)
+        names = list(dict.fromkeys(drafts))
         if (key := (target, *names)) not in self._loaded:
             self._loaded.clear()
             self._loaded[key] = [*load_generators(self._target(target), names, self._loading)]
@@ -94,7 +97,8 @@ class Loader:
         models = self.generators(task)
         if task == DIALOG:
             return models
-        config, encode = models[0].target.config, models[0].input_processor.output_tokens
+        config = models[0].target.config
+        encode = models[0].input_processor.output_tokens
         held_out = self.dataset(task).examples[len(self.prompts(task)) :]
         texts = [encode(example.references[0], "A reference") for example in held_out]
         start = (config.special.start,) if config.has_encoder else ()

@@ -123,14 +123,16 @@ def to_latex(table: Table, label: str) -> str:
             parts += [part, *[margin and rf"${{}}\pm {margin}$"] * is_split]
         return " & ".join(parts) + r" \\"
 
-    headers, kinds = [], []
+    headers = []
+    kinds = []
     for (header, is_number), is_split in zip(table.columns, has_margin, strict=True):
         header = _with_symbols(header)
         headers.append(rf"\multicolumn{{2}}{{c}}{{{header}}}" if is_split else header)
         kinds.append("r@{}l" if is_split else "r" if is_number else "l")
     if has_margin[-1]:
         headers[-1] = headers[-1].replace("{c}", "{c@{}}", 1)
-    lines, span = [" & ".join(headers) + r" \\"], len(has_margin) + sum(has_margin)
+    lines = [" & ".join(headers) + r" \\"]
+    span = len(has_margin) + sum(has_margin)
     for title, rows in blocks:
         heading = [rf"\multicolumn{{{span}}}{{@{{}}l}}{{\emph{{{title}}}}} \\"] * bool(title)
         lines += [r"\midrule", *heading, *map(line, rows)]

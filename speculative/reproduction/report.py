@@ -78,7 +78,8 @@ def page(folder: Folder) -> str:
 
 
 def _section(folder: Folder, name: str) -> dict[str, Any] | None:
-    (title, caption, _), is_figure = ITEMS[name], name.startswith("figure")
+    title, caption, _ = ITEMS[name]
+    is_figure = name.startswith("figure")
     if (content := folder.read(f"{name}.png" if is_figure else f"{name}.csv")) is None:
         return None
     if is_figure:

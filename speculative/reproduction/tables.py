@@ -41,9 +41,12 @@ def table3(experiments: "Experiments") -> list[Row]:
 
 def table4(experiments: "Experiments") -> list[Row]:
     def ours(row: Row) -> Row:
-        task, draft, gamma = row["task"], row["draft"], int(row["gamma"])
+        task = row["task"]
+        draft = row["draft"]
+        gamma = int(row["gamma"])
         (alpha, _), _ = experiments.alpha(task, draft, int(row["temperature"]))
-        costs, (speedup, _, inputs) = experiments.costs(task)[draft], _speed(experiments, row)
+        costs = experiments.costs(task)[draft]
+        speedup, _, inputs = _speed(experiments, row)
         c, v = costs["c"], max(1, costs["v"][str(gamma)])  # Only noise makes v less than 1.
         return {
             "alpha": f"{alpha:.3f}",
@@ -86,7 +89,8 @@ def beyond(experiments: "Experiments") -> list[Row]:
 
 
 def _alpha(experiments: "Experiments", row: Row) -> Row:
-    temperature, lenience = int(row["temperature"]), float(row.get("lenience", 1))
+    temperature = int(row["temperature"])
+    lenience = float(row.get("lenience", 1))
     alpha, tokens = experiments.alpha(row["task"], row["draft"], temperature, lenience)
     return _columns("alpha", alpha, ".3f") | {"tokens": str(tokens)}
 

@@ -24,7 +24,8 @@ _LIBRARIES = {
 
 def digests(value: object) -> dict[str, str | None]:
     """Of the source files that it uses, and of all the data that it can reach."""
-    code, weights = xxhash.xxh3_128(), xxhash.xxh3_128()
+    code = xxhash.xxh3_128()
+    weights = xxhash.xxh3_128()
     seen: dict[int, object] = {}  # It holds each object, so that no id is used again.
     pending: list[Any] = [value]
     while pending:

@@ -50,7 +50,8 @@ class OutputFile:
         self._stored: Iterator[Json] = iter(())
         self._job: Json = {}
         self._is_empty = True
-        self._errors, self._first_error = 0, ""
+        self._errors = 0
+        self._first_error = ""
 
     def __enter__(self) -> Self:
         self._job = resuming.in_writer(self._open)

@@ -40,7 +40,8 @@ class _FutureTokenizer:
     """Stands for a tokenizer that loads in the background. Any attribute waits for the load."""
 
     def __init__(self, load: Callable[[], Any], origin: str) -> None:
-        self._future, self._origin = _LOADER.submit(lambda: HuggingFaceTokenizer(load())), origin
+        self._future = _LOADER.submit(lambda: HuggingFaceTokenizer(load()))
+        self._origin = origin
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):  # `copy` looks for its hooks before there is a future.
@@ -67,7 +68,8 @@ def folder_tokenizer(files: ModelFiles, config: Json) -> Tokenizer | None:
         return None
     for filename in _OPTIONAL_FILES:
         files.find(filename)  # Downloads the file to where transformers will look.
-    folder, origin = found[0].parent, f"the tokenizer of {files.name}"
+    folder = found[0].parent
+    origin = f"the tokenizer of {files.name}"
     return cast(Tokenizer, _FutureTokenizer(lambda: _load(folder, files.name, config), origin))
 
 
@@ -143,7 +145,8 @@ def _listed_special_tokens(folder: Path) -> Json:
     """CodeT5's special_tokens_map.json lists tokens as dicts, which transformers 5 fails on."""
     from tokenizers import AddedToken
 
-    key, path = "additional_special_tokens", folder / _SPECIAL_TOKENS
+    key = "additional_special_tokens"
+    path = folder / _SPECIAL_TOKENS
     tokens = read_json(path).get(key) if path.exists() else None
     if not (tokens and all(isinstance(token, dict) for token in tokens)):
         return {}
@@ -166,7 +169,8 @@ def _restore_sentencepiece(backend: Any, folder: Path) -> None:
     if not (has_bytes or is_bpe):
         return
     stored = json.loads(backend.to_str())["model"]
-    scored, unknown = [tuple(entry) for entry in stored["vocab"]], stored["unk_id"]
+    scored = [tuple(entry) for entry in stored["vocab"]]
+    unknown = stored["unk_id"]
     if is_bpe:
         ids = {piece: token for token, (piece, _) in enumerate(scored)}
         options = {"unk_token": scored[unknown][0], "fuse_unk": True, "byte_fallback": has_bytes}

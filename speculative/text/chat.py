@@ -28,7 +28,8 @@ class Conversation:
     @classmethod
     def parse(cls, given: ChatInput, variables: Mapping[str, Any] | None = None) -> Self:
         """An input's own variables, such as its `tools`, override those in `variables`."""
-        variables, system = dict(variables or {}), None
+        variables = dict(variables or {})
+        system = None
         if isinstance(given, Mapping):
             variables |= _variables_of(given)
             system = given.get("system") or given.get("instructions")

@@ -34,8 +34,10 @@ class HuggingFaceTokenizer(Tokenizer):
         flagged = (i for i, token in auto.added_tokens_decoder.items() if token.special)
         special = {*flagged, *auto.all_special_ids, *self.languages.ids.values()} - {None}
         self.hidden = frozenset(i for i in special if not SENTINEL.search(self.pieces[i]))
-        self.eos, self.has_chat_template = auto.eos_token_id, bool(auto.chat_template)
-        self.chat_template, self.bos = auto.chat_template, auto.bos_token_id
+        self.eos = auto.eos_token_id
+        self.has_chat_template = bool(auto.chat_template)
+        self.chat_template = auto.chat_template
+        self.bos = auto.bos_token_id
         if auto.model_max_length < 2**31:  # A huge number stands for none.
             self.max_length = int(auto.model_max_length)
         # Probed, because a byte-level vocabulary has an `unk_token_id` that it never uses.
@@ -107,7 +109,8 @@ class HuggingFaceTokenizer(Tokenizer):
             # `split_special_tokens` would still match added tokens such as <tool_call>.
             backend = self._auto.backend_tokenizer
             bare = tokenizers.Tokenizer(backend.model)
-            bare.normalizer, bare.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+            bare.normalizer = backend.normalizer
+            bare.pre_tokenizer = backend.pre_tokenizer
             return bare.encode(text).ids
 
     def _apply_template(self, chat: Conversation, **how: Any) -> Any:

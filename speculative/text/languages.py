@@ -67,7 +67,8 @@ class Languages:
 
 def languages_of(auto: Any) -> Languages:
     """Of one of transformers' tokenizers."""
-    kind, saved = type(auto).__name__, auto.init_kwargs.get("src_lang")
+    kind = type(auto).__name__
+    saved = auto.init_kwargs.get("src_lang")
     if kind == MARIAN:
         ids = {piece[2:-2]: auto.encoder[piece] for piece in auto.supported_language_codes}
         return Languages(ids, target_place="input") if len(ids) > 1 else Languages()

@@ -62,7 +62,8 @@ class Tokenizer(abc.ABC):
 
     def encode_continuation(self, text: str) -> list[int]:
         """Without the space that SentencePiece puts before the start of a text."""
-        newline, joined = self.encode("\n"), self.encode(f"\n{text}")
+        newline = self.encode("\n")
+        joined = self.encode(f"\n{text}")
         return joined[len(newline) :] if joined[: len(newline)] == newline else self.encode(text)
 
     def lacks_characters_of(self, text: str, tokens: Sequence[int]) -> bool:
@@ -101,7 +102,8 @@ class Tokenizer(abc.ABC):
     @functools.cached_property
     def closing_length(self) -> int:
         """How many special tokens follow an input's text: an EOS, and for mBART its language."""
-        framed, bare = self.encode_input("a"), self.encode("a")
+        framed = self.encode_input("a")
+        bare = self.encode("a")
         return framed[::-1].index(bare[-1]) if bare else len(framed)
 
     @functools.cached_property

@@ -28,7 +28,8 @@ def _converted(model: str, precision: str) -> str:
         path.parent.mkdir(parents=True, exist_ok=True)
         files = ["*.json", "*.safetensors", "*.txt"]
         folder = huggingface_hub.snapshot_download(model, allow_patterns=files)
-        converter, partial = Path(os.environ["LLAMA_CPP"], "convert_hf_to_gguf.py"), f"{path}.part"
+        converter = Path(os.environ["LLAMA_CPP"], "convert_hf_to_gguf.py")
+        partial = f"{path}.part"
         flags = "--outtype", precision, "--outfile", partial
         subprocess.run([sys.executable, converter, folder, *flags], check=True)
         os.rename(partial, path)
@@ -39,7 +40,8 @@ class Runner(Engine):
     def __init__(self, target: str, draft: str | None = None, caches_prompts: bool = False) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        self._url, self._caches_prompts = f"http://127.0.0.1:{port}", caches_prompts
+        self._url = f"http://127.0.0.1:{port}"
+        self._caches_prompts = caches_prompts
         flags = {"model": _converted(target, "bf16"), "host": "127.0.0.1", "port": port}
         flags |= {"threads": os.environ["OMP_NUM_THREADS"], "ctx-size": 2048, "parallel": 1}
         if draft:

@@ -13,7 +13,8 @@ class Runner(Engine):
         sys.path.insert(0, checkout)
         import speculative
 
-        self._generator, self._seconds = speculative.load(**settings), 0.0
+        self._generator = speculative.load(**settings)
+        self._seconds = 0.0
         self._generator.prefix_cache_bytes = 0  # In case that checkout has one.
 
     def generate(self, inputs: Rows, limit: int) -> Rows:

@@ -23,7 +23,8 @@ class Runner(Engine):
     def __init__(self, target: str, draft: str | None = None) -> None:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        self._model, self._assistant = _load(target), _load(draft) if draft else None
+        self._model = _load(target)
+        self._assistant = _load(draft) if draft else None
 
     @torch.inference_mode()
     def warm_up(self, inputs: Rows, limit: int) -> None:
@@ -48,9 +49,11 @@ class Runner(Engine):
     def with_settings(self, inputs: Rows, **settings: Any) -> list[dict[str, list]]:
         """Each returned sequence's tokens, and their log-probabilities before any processor."""
         settings["bad_words_ids"] = settings.pop("bad_words", None)
-        has_encoder, found = self._model.config.is_encoder_decoder, []
+        has_encoder = self._model.config.is_encoder_decoder
+        found = []
         for ids in inputs:
-            given, first = torch.tensor([ids]), 1 if has_encoder else len(ids)
+            given = torch.tensor([ids])
+            first = 1 if has_encoder else len(ids)
             for output in self._model.generate(given, do_sample=False, **settings):
                 tokens = through_eos(output[first:].tolist(), self._model.config.eos_token_id)
                 read = output[None, : first + len(tokens) - 1]
@@ -65,7 +68,8 @@ class Runner(Engine):
     def by_default(self, inputs: list[Any]) -> list[dict[str, Any]]:
         """For texts or conversations. Only its fallback limit of 20 tokens is lifted."""
         tokenizer = transformers.AutoTokenizer.from_pretrained(self._model.name_or_path)
-        saved, found = self._model.generation_config, []
+        saved = self._model.generation_config
+        found = []
         room = {} if saved.max_length or saved.max_new_tokens else {"max_new_tokens": _ROOM}
         for given in inputs:
             if isinstance(given, str):

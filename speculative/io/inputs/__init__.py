@@ -46,7 +46,8 @@ def read_rows(columns: Sequence[Column], options: ReadOptions = _DEFAULTS) -> It
     require_choice("quoting", options.quoting or "csv", ("csv", "none"))
     paths = list(dict.fromkeys(column.path for column in columns))
     files = [_read(path, [c.field for c in columns if c.path == path], options) for path in paths]
-    first_blank, warns = 0, len(columns) == 1
+    first_blank = 0
+    warns = len(columns) == 1
     for rows in _zip_files(files, paths):
         cells = {path: iter(row.contents) for path, row in zip(paths, rows, strict=True)}
         row = rows[0]

@@ -37,7 +37,9 @@ class _Reader:
     """Each top-level value is a row, or else a list of rows."""
 
     def __init__(self, file: TextFile, fields: Fields, options: ReadOptions) -> None:
-        self._file, self._fields, self._options = file, fields, options
+        self._file = file
+        self._fields = fields
+        self._options = options
         self._line = 1  # The parser's position.
         self._row_line = self._row_length = 0  # Of a row that is partly parsed.
         self._has_list_of_texts = False
@@ -78,7 +80,8 @@ class _Reader:
             if event[0] != "start_array":
                 yield self._value(event, events)
                 continue
-            line, inside = self._line, itertools.takewhile(lambda e: e[0] != "end_array", events)
+            line = self._line
+            inside = itertools.takewhile(lambda e: e[0] != "end_array", events)
             items = (self._value(opening, events) for opening in inside)
             if first := next(items, None):
                 rows = itertools.chain([first], items)
@@ -110,7 +113,8 @@ class _Reader:
 
     def _value(self, opening: _Event, events: Iterator[_Event]) -> tuple[int, object]:
         self._row_line = self._row_line or self._line
-        builder, depth = ijson.ObjectBuilder(), 0
+        builder = ijson.ObjectBuilder()
+        depth = 0
         for kind, value in itertools.chain([opening], events):
             builder.event(kind, value)
             depth += kind.startswith("start_") - kind.startswith("end_")

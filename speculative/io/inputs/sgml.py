@@ -21,7 +21,10 @@ class _Parser(html.parser.HTMLParser):
         super().__init__()
         self.rows: list[Row] = []
         self.segment_line = 0  # Where the open <seg> starts, if there is one.
-        self._name, self._fields, self._text, self._in_translation = name, fields, "", False
+        self._name = name
+        self._fields = fields
+        self._text = ""
+        self._in_translation = False
 
     def handle_starttag(self, tag: str, attrs: object) -> None:
         if tag == "tmx":
@@ -33,7 +36,8 @@ class _Parser(html.parser.HTMLParser):
                 "references in a file of their own."
             )
         if tag == "seg" and not self._in_translation:
-            self.segment_line, self._text = self.getpos()[0], ""
+            self.segment_line = self.getpos()[0]
+            self._text = ""
 
     def handle_data(self, data: str) -> None:
         if self.segment_line:
@@ -50,7 +54,9 @@ class _Parser(html.parser.HTMLParser):
 
 
 def read(file: TextFile, fields: Fields, options: ReadOptions) -> Iterator[Row]:
-    parser, name, is_empty = _Parser(file.name, fields), file.name, True
+    parser = _Parser(file.name, fields)
+    name = file.name
+    is_empty = True
     for block in file.blocks:
         try:
             parser.feed(block)

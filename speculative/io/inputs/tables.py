@@ -35,7 +35,8 @@ class _Header(NamedTuple):
 
 def read(file: TextFile, suffix: str, fields: Fields, options: ReadOptions) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LENGTH))
-    name, field = file.name, next(filter(None, fields), "")
+    name = file.name
+    field = next(filter(None, fields), "")
     head = file.peek(
         lambda text: (
             text.count("\n") > _HEAD_LINES
@@ -88,7 +89,8 @@ def read(file: TextFile, suffix: str, fields: Fields, options: ReadOptions) -> I
 
 def _with_quoted_cells_joined(lines: dict[int, str]) -> dict[int, str]:
     """A row that is one quoted cell becomes one line, so that its commas show no columns."""
-    joined, number = dict(lines), 1
+    joined = dict(lines)
+    number = 1
     for _ in range(_HEAD_LINES):
         rest = (Line(each, lines[each]) for each in range(number, len(lines) + 1))
         if (first := next(rest, None)) is None:
@@ -170,7 +172,8 @@ def _rows(
     file: TextFile, header: _Header, header_text: str, suffix: str, options: ReadOptions
 ) -> Iterator[tuple[int, list[str] | None]]:
     """The first line and the cells of each row below the header. None if a line is too long."""
-    delimiter, quoting = header.delimiter, options.quoting
+    delimiter = header.delimiter
+    quoting = options.quoting
     if delimiter in _ALWAYS_QUOTED or header_text.startswith('"'):
         quoting = quoting or "csv"
     is_padded = not options.keep_spaces or f"{delimiter} " in header_text

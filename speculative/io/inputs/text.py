@@ -28,7 +28,9 @@ class TextFile:
     def __init__(
         self, file: io.BufferedIOBase, name: str, is_pipe: bool, options: ReadOptions
     ) -> None:
-        self.name, self.is_pipe, self._options = name, is_pipe, options
+        self.name = name
+        self.is_pipe = is_pipe
+        self._options = options
         self._lines_arrived = 0
         self.blocks = self._split(self._decode(file))
 
@@ -44,17 +46,22 @@ class TextFile:
 
     def lines(self) -> Iterator[Line]:
         """A line that is too long is refused at once, unless bad rows are kept."""
-        number, text, is_too_long = 1, "", False
+        number = 1
+        text = ""
+        is_too_long = False
         for block in self.blocks:
             for index, piece in enumerate(block.split("\n")):
                 if index:
                     yield Line(number, text, is_too_long)
-                    number, text, is_too_long = number + 1, "", False
+                    number = number + 1
+                    text = ""
+                    is_too_long = False
                 text += piece
                 if is_too_long or len(text) > MAX_LENGTH:
                     if not self._options.keep_bad_rows:
                         raise too_long(number, self.name)
-                    text, is_too_long = '"' * (text.count('"') % 2), True
+                    text = '"' * (text.count('"') % 2)
+                    is_too_long = True
         if text or is_too_long:
             yield Line(number, text, is_too_long)
 

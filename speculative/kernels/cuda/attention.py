@@ -28,7 +28,8 @@ HEAD_MULTIPLE = 8  # The entries in a 16-byte copy.
 PADDED_HEAD_SIZES = (64, 128, 256)
 
 # A segment's positions times the head's size, where the card has room for them.
-_SELF_SEGMENT, _SOURCE_SEGMENT = 256 * 64, 512 * 64
+_SELF_SEGMENT = 256 * 64
+_SOURCE_SEGMENT = 512 * 64
 _CHUNK = 16  # Keys in one step of the softmax.
 _TILE_ROWS = 16  # Of one mma.
 _TREE_SLOTS = 128  # A block can reorder so many of the last slots.
@@ -54,7 +55,8 @@ class _Sizes(NamedTuple):
         """At least the size of `Shared` in attention.cu."""
         slots = staged * (4 * self.size + 16)
         sums = WARPS * rows * (self.size + 4) * 4
-        queries, bias = 32 * (self.size + 32), 4 * self.sharing * (2 * self.reach + 1)
+        queries = 32 * (self.size + 32)
+        bias = 4 * self.sharing * (2 * self.reach + 1)
         return max(slots, sums) + queries + bias + 3200
 
     def segment(self, card: Card, is_source: bool) -> int:
@@ -134,7 +136,8 @@ def write(
 
 def keep(card: Card, cache: KVCache, slots: Int[Array, "batch n"], span: Span) -> KVCache:
     batch, key_heads, capacity, slot_width = cache.keys.shape
-    entries, slot_words = slots.shape[1], slot_width // 2
+    entries = slots.shape[1]
+    slot_words = slot_width // 2
     if not entries:
         return cache
     block_words = _largest_divisor(slot_words, max(1, _KEEP_WORDS // entries))
@@ -177,7 +180,8 @@ def _attend_to_cache(
     rows = tokens * sizes.sharing
 
     tree = span.tree if length is None else None
-    tile, staged = sizes.most_rows(card), segment
+    tile = sizes.most_rows(card)
+    staged = segment
     tree_buffers: dict[str, Any] = {"TREE_POSITIONS": None, "TREE_MASK": None, "SLOTS": None}
     if tree is not None:
         tree = _for_each_row(tree, batch, tokens, capacity)

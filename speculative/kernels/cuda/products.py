@@ -69,7 +69,8 @@ def linear(
     widths = [len(matrix.values) for matrix in weights]
     factor = None
     if norm is not None and norm.bias is not None:
-        x, norm = rows.normalize(card, x, norm), None
+        x = rows.normalize(card, x, norm)
+        norm = None
     elif norm is not None and tokens > _TILE_TOKENS and depth * sum(widths) >= _LARGE_MATRIX:
         (x, factor), norm = _prenorm(card, x, norm, bits), None  # Or each block would redo it.
     if any(bias is not None for bias in biases):
@@ -108,7 +109,8 @@ def linear(
 
 
 def _prenorm(card: Card, x: Array, norm: Norm, bits: int) -> list[Array]:
-    tokens, depth = math.prod(x.shape[:-1]), x.shape[-1]
+    tokens = math.prod(x.shape[:-1])
+    depth = x.shape[-1]
     return launch(
         "prenorm",
         card,

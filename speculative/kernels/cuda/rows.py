@@ -12,7 +12,8 @@ _WARP_DEPTH = 512  # One warp normalizes a row of up to so many entries, and a b
 
 
 def normalize(card: Card, x: Array, norm: Norm, residual: Array | None = None) -> Array:
-    count, depth = math.prod(x.shape[:-1]), x.shape[-1]
+    count = math.prod(x.shape[:-1])
+    depth = x.shape[-1]
     row_warps = 1 if depth <= _WARP_DEPTH else WARPS
     constants = {
         "ROWS": count,

@@ -41,7 +41,8 @@ def library() -> ctypes.CDLL:
     except OSError as error:
         raise Error(f"they could not be loaded ({first_line(error)}); delete {path}") from error
     loaded.speculative_start(host.thread_count())
-    address, number = ctypes.c_void_p, ctypes.c_int64
+    address = ctypes.c_void_p
+    number = ctypes.c_int64
     loaded.speculative_pack.argtypes = [address, *[number] * 5, address, number]
     loaded.speculative_repack.argtypes = [address, *[number] * 3, address, number]
     loaded.speculative_panel_bytes.argtypes = [number, number]

@@ -38,7 +38,8 @@ class _Slabs:
                 with contextlib.suppress(AttributeError, OSError):
                     slab.madvise(mmap.MADV_HUGEPAGE)
                 self._free = np.frombuffer(slab, np.uint8)
-            taken, self._free = self._free[:size], self._free[size + -size % _ALIGNMENT :]
+            taken = self._free[:size]
+            self._free = self._free[size + -size % _ALIGNMENT :]
         return taken
 
 
@@ -70,7 +71,8 @@ def pack(matrix: np.ndarray, bits: int | None = None) -> PackedMatrix:
 
 
 def quantize(matrix: PackedMatrix, bits: int) -> PackedMatrix:
-    source, panels = np.asarray(matrix.panels), _new_panels(matrix.depth, matrix.columns, bits)
+    source = np.asarray(matrix.panels)
+    panels = _new_panels(matrix.depth, matrix.columns, bits)
     operations.library().speculative_repack(
         source.ctypes.data, matrix.bits, matrix.depth, matrix.columns, panels.ctypes.data, bits
     )

@@ -59,7 +59,8 @@ def multiply(
 def _product(rows: Array, matrix: Array) -> Array:
     """For a lone row and a small matrix, XLA would write out all terms before summing them."""
     dot = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
-    floats, (depth, columns) = matrix.astype(rows.dtype), matrix.shape
+    floats = matrix.astype(rows.dtype)
+    depth, columns = matrix.shape
     if len(rows) > 1 or matrix.size >= _SMALL_MATRIX:
         return dot(rows, floats)
     if matrix.dtype == jnp.int8 or depth % _PARTS:

@@ -76,7 +76,8 @@ def _with_enough_rows(
     times the cycles. In bfloat16, XLA:CPU sums such a product in another order, and more slowly.
     With AMX it does so for some products of up to 15 rows, which cost as much as a tile of 16.
     """
-    count, last = math.prod(rows.shape[batch_axes:-1]), rows.shape[-2]
+    count = math.prod(rows.shape[batch_axes:-1])
+    last = rows.shape[-2]
 
     def at_least(fewest: int, rows: Array) -> _T:
         if count >= fewest:
@@ -86,7 +87,8 @@ def _with_enough_rows(
         products = jax.lax.optimization_barrier(function(padded))
         return jax.tree.map(lambda y: y[..., :last, :], products)
 
-    on_tpu, on_cpu = 2, 1
+    on_tpu = 2
+    on_cpu = 1
     if dtype == jnp.bfloat16:
         on_cpu = _AMX_TILE_ROWS if "amx_bf16" in host.cpu_features() else 2
     if count >= max(on_tpu, on_cpu):
@@ -198,7 +200,8 @@ def linear(
 
 def rotate(x: Array, cos: Array, sin: Array) -> Array:
     first, second = jnp.split(x, 2, axis=-1)
-    cos, sin = jnp.concatenate([cos, cos], -1), jnp.concatenate([-sin, sin], -1)
+    cos = jnp.concatenate([cos, cos], -1)
+    sin = jnp.concatenate([-sin, sin], -1)
     swapped = jnp.concatenate([second, first], -1)
     return unfused(x * cos[:, :, None]) + unfused(swapped * sin[:, :, None])
 
@@ -222,7 +225,8 @@ def empty_cache(
         zeros = jnp.zeros((batch, heads, capacity, size), dtype)
         return KVCache(zeros, zeros, partitioner=partitioner)
     group = _group_size(_on_one_device(heads, partitioner), size)
-    capacity, width = _round_up(capacity, _TILE_ROWS), _round_up(group * size, _TILE_LANES)
+    capacity = _round_up(capacity, _TILE_ROWS)
+    width = _round_up(group * size, _TILE_LANES)
     zeros = jnp.zeros((batch, capacity, heads // group, width), dtype)
     return KVCache(zeros, zeros, partitioner=partitioner, slots_first=True, group_size=group)
 
@@ -289,7 +293,8 @@ def _write_entries(stored: Array, new: Array, span: Span, slots_first: bool) -> 
         return old.at[slots].set(new, mode="drop", unique_indices=True)
 
     def scatter(stored: Array, new: Array) -> Array:
-        offsets, capacity = jnp.arange(new.shape[1]), stored.shape[1 if slots_first else 2]
+        offsets = jnp.arange(new.shape[1])
+        capacity = stored.shape[1 if slots_first else 2]
         # Tokens that are not in use go past the end, where a scatter drops them. A
         # dynamic_update_slice would clamp its index instead, and overwrite good entries.
         slots = span.position[:, None] + offsets
@@ -328,7 +333,8 @@ def attend(
         first_half, second_half = jnp.split(cache.keys, 2, -1)
         cache = cache.replace(keys=first_half, values=second_half)
     keys, values = (a.swapaxes(1, 2) if cache.slots_first else a for a in jax.tree.leaves(cache))
-    n, capacity = queries.shape[1], keys.shape[2]
+    n = queries.shape[1]
+    capacity = keys.shape[2]
     slots = jnp.arange(capacity)
     tree = span.tree if length is None else None
     key_positions = slots if tree is None else _pad(tree.positions, -1, capacity)[:, None]
@@ -397,7 +403,8 @@ def _as_rows(
 def _from_rows(rows: Array, shape: tuple[int, ...], cache: KVCache) -> Array:
     """The inverse of `_as_rows`, for queries of that shape."""
     batch, n, _, size = shape
-    groups, width = rows.shape[1], rows.shape[-1]
+    groups = rows.shape[1]
+    width = rows.shape[-1]
     if cache.group_size > 1:
         rows = rows.reshape(batch, groups, cache.group_size, -1, n, width)
         rows = jnp.where(_own_lanes(cache, size), rows, 0).sum(2)

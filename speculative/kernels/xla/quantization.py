@@ -61,7 +61,8 @@ def _program(bits: int, groups: int, sharding: NamedSharding | None) -> jax.stag
 def round_weights(matrix: Array | QuantizedMatrix, bits: int, groups: int) -> QuantizedMatrix:
     source = dequantize(matrix) if isinstance(matrix, QuantizedMatrix) else matrix
     weights = source.astype(jnp.float32).reshape(groups, -1, source.shape[1])
-    lowest, highest = weights.min(1), weights.max(1)
+    lowest = weights.min(1)
+    highest = weights.max(1)
     # The weight farthest from zero becomes the lowest integer, so 4 bits use all 16 values.
     least, most = (-127, 127) if bits == 8 else (-8, 7)
     scales = (jnp.where(-lowest > highest, lowest, highest) / least).astype(source.dtype)
