@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from speculative.errors import Error, logger
 from speculative.io.inputs import Row
-from speculative.processing import request_settings
+from speculative.options import request_settings
 
 if TYPE_CHECKING:
     from speculative.engine.request import Prompt, Request

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 
 from speculative.errors import excerpt, logger
 from speculative.hardware import host
+from speculative.loading import generation_config
 from speculative.loading.checkpoint import Checkpoint
 from speculative.loading.names import open_checkpoint
 from speculative.options import DEFAULT_LOADING, LoadOptions, Options

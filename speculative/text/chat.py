@@ -8,8 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
 from speculative.errors import Error, excerpt
-from speculative.options import Options
-from speculative.processing import request_settings
+from speculative.options import Options, request_settings
 
 Message: TypeAlias = Mapping[str, Any]
 # One message from the user, a list of messages, or such a list in `messages` beside its `tools`.

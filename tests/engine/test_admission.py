@@ -10,7 +10,7 @@ from speculative.hardware import profiles
 from speculative.options import Options
 
 NATIVE = sizing.Geometry(profiles.native_cpu(), replicas=1, has_encoder=False, max_positions=8192)
-XLA = sizing.Geometry(profiles.xla_cpu(), replicas=1, has_encoder=True, max_positions=8192)
+XLA = sizing.Geometry(profiles.xla_cpu(cores=2), replicas=1, has_encoder=True, max_positions=8192)
 OPTIONS = {n: Options(max_new_tokens=n) for n in (3, 60, 250, 1000, 5000)}
 
 

@@ -158,6 +158,9 @@ def test_a_code_that_a_fine_tune_added_is_a_language(tmp_path, kind, code, is_sp
     tiny.reconfigure(tmp_path / "model/generation_config.json", **{setting: token})
     saved = processor(folder).prompt(0, TEXT, Options(source_lang=source, output_prefix="a"))
     assert (saved.tokens, saved.forced) == (flagged.tokens, flagged.forced)
+    if kind == "MBart50Tokenizer":
+        tiny.reconfigure(tmp_path / "model/tokenizer_config.json", src_lang=code)
+        assert token in processor(folder).prompt(0, TEXT, Options()).tokens
 
 
 def test_mbart_50_has_its_codes_with_only_a_sentencepiece_file(tmp_path):

@@ -8,7 +8,7 @@ from speculative.errors import Error, first_line, require_extra
 from speculative.io.inputs import values
 from speculative.io.inputs.records import MAX_LENGTH, Fields, ReadOptions, Row, too_long
 from speculative.io.inputs.text import BLOCK_BYTES
-from speculative.processing import request_settings
+from speculative.options import request_settings
 
 if TYPE_CHECKING:
     from pyarrow.parquet import FileMetaData

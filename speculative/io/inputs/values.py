@@ -12,7 +12,7 @@ from speculative.io.inputs.records import (
     field_error,
     matching_names,
 )
-from speculative.processing import request_settings
+from speculative.options import request_settings
 
 _LISTED_DEPTH = 4  # Levels of nested fields that an error message lists.
 REQUEST_INPUTS = ("messages", "prompt")  # An object whose input has such a name is a request.
