@@ -148,7 +148,7 @@ def test_beams_get_a_draft_unasked_only_if_it_promises_a_clear_gain(
     costs = Costs(target, PassTime.of(lambda tokens: 2 / gain - 1 + 0 * tokens), alpha=1)
     draft = ExternalDraftConfig(generator.drafter)
     draft.estimate = lambda target: DraftEstimate(costs)
-    chooser = Policy(generator.target, [draft], is_default).planner
+    chooser = Policy(generator.target, [draft], is_default)
     decoder = chooser.guessed_decoder(Options(num_beams=4, **options), Rules(), rows=1)
     assert decoder.gamma == drafts and (decoder.draft is not None) == drafts
 
