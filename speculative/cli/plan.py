@@ -1,7 +1,7 @@
 """usage: speculative plan --target MODEL (--tpu SLICE | --gpu CARD) [flags]
 
 Compiles the decode loop for a TPU slice or a GPU from shapes alone, on any machine, and
-says whether the pair fits and what the compiler expects it to cost. It exits with 1 if
+says whether the pair fits and what it is expected to cost. It exits with 1 if
 it does not fit. Batch size 1 by default. For example:
 
   speculative plan --target t5_1_1_xxl --draft t5_1_1_small --tpu v5e-8 --json
@@ -105,7 +105,7 @@ def _describe(name: str, report: dict[str, Any]) -> str:
         if counts := speed.get(key):
             parts = (f"{part.replace('_', ' ')} {count:.0f}" for part, count in counts.items())
             lines.append(f"{label}: {', '.join(parts)}")
-    if seconds := speed["compiler_seconds"]:
+    if seconds := speed["seconds"]:
         parts = (f"{part.replace('_', ' ')} {1000 * value:.2f}" for part, value in seconds.items())
         lines += [
             f"Estimated milliseconds: {', '.join(parts)}",

@@ -37,7 +37,7 @@ class PassTimes(NamedTuple):
 Timed: TypeAlias = Mapping[tuple[ModelConfig, int], PassTimes]  # By the model and its bits.
 
 
-def roofline(reading: float, arithmetic: Number) -> Number:
+def roofline(reading: Number, arithmetic: Number) -> Number:
     """Reading the weights and multiplying by them overlap, though not perfectly."""
     return (reading**4 + arithmetic**4) ** 0.25
 
@@ -60,13 +60,14 @@ class ModelTiming(NamedTuple):
     bits: int
     output_bits: int | None = None  # Where the output matrix has another number.
     timed: Timed = {}
+    cached_tokens: int = 0  # In all rows together, where the inputs' lengths are known.
 
     @classmethod
     def of(cls, model: LoadedModel) -> Self:
         return cls(model.config, model.backend, model.bits, matrix_bits(model.params[OUTPUT]))
 
     def tree_nodes(self, rows: int) -> int:
-        """The default size of a draft tree. Only a lone sequence has room for one."""
+        """The most nodes of a default draft tree. Only a lone sequence has room for one."""
         return self.backend.profile.tree_nodes if rows <= self.backend.replicas else 0
 
     @property
@@ -83,11 +84,19 @@ class ModelTiming(NamedTuple):
         profile = self.backend.profile
         overhead = config.sizes.step_calls * profile.call_seconds
         reading = self.step_bytes / profile.bandwidth
+        caches = self._cache_bytes / profile.bandwidth
+        slowdowns = profile.quantized_slowdowns if self.bits < 16 else (1, 1)
         products = sum(n / self._multiply_adds(bits) for n, bits in self._step_weights)
         attention = 2 * _TYPICAL_CONTEXT * config.decoder_layers * config.heads * config.head_size
         attending = attention * _ATTENTION_SLOWDOWN / profile.multiply_adds[32] / self._parts
         rest = (attending + config.vocab_size * profile.logit_seconds) / self.backend.replicas
-        return PassTime.of(lambda n: overhead + roofline(reading, products * n) + rest * n)
+        combined = roofline if profile.overlaps_reading else np.add
+
+        def seconds(tokens: Number) -> Number:
+            weights = combined(reading * np.where(tokens == 1, *slowdowns), products * tokens)
+            return overhead + weights + caches + rest * tokens
+
+        return PassTime.of(seconds)
 
     @property
     def padding(self) -> float | None:
@@ -108,6 +117,14 @@ class ModelTiming(NamedTuple):
         """How many weights a step reads, and their bits: the layers', and the output matrix's."""
         size = self.config.sizes
         return [(size.step - size.output, self.bits), (size.output, self.output_bits or self.bits)]
+
+    @property
+    def _cache_bytes(self) -> float:
+        """The keys and values that a pass reads on one device."""
+        config = self.config
+        entries = 2 * config.decoder_layers * config.key_value_heads * config.head_size
+        size = entries * jnp.dtype(self.backend.float_dtype).itemsize
+        return self.cached_tokens * size / self._parts / self.backend.replicas
 
     def _multiply_adds(self, bits: int) -> float:
         devices = self._parts * self.backend.replicas

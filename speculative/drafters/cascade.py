@@ -201,6 +201,10 @@ class CascadeDraftConfig(DraftConfig):
     def beam_draft(self) -> DraftConfig:
         return self.middle
 
+    @property
+    def tree_draft(self) -> DraftConfig:
+        return self.middle
+
     def _inner_estimate(self, target: ModelTiming) -> DraftEstimate:
         """The inner drafter's tokens are verified by the middle model, and not by the target."""
         estimate = self.inner.estimate(target)

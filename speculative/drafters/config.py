@@ -74,6 +74,11 @@ class DraftConfig(abc.ABC):
     def proposes_trees(self) -> bool:
         return self.beam_draft is not None
 
+    @property
+    def tree_draft(self) -> "DraftConfig":
+        """The part that grows a tree. It is the draft itself or its `beam_draft`."""
+        return self
+
 
 def shared_model(target: LoadedModel, name: str, make: Callable[[], LoadedModel]) -> LoadedModel:
     """Drafters of one target load a model that they have in common only once."""

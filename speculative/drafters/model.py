@@ -134,7 +134,7 @@ class ModelDraftConfig(DraftConfig):
             )
         backend = sharding.draft_backend(config, target.backend)
         bits = backend.draft_bits or target.bits
-        return ModelTiming(config, backend, bits, timed=target.timed)
+        return target._replace(config=config, backend=backend, bits=bits, output_bits=None)
 
     def estimate(self, target: ModelTiming) -> DraftEstimate:
         own = self.timing(target)

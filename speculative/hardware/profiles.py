@@ -2,9 +2,10 @@
 
 import dataclasses
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from speculative.hardware import host
-from speculative.hardware.gpus import CARDS
+from speculative.hardware.gpus import CARDS, Card
 from speculative.hardware.tpus import CHIPS
 
 
@@ -17,6 +18,9 @@ class Profile:
     multiply_adds: Mapping[int, float]  # In a second, by the bits of a stored weight.
     call_seconds: float  # The overhead of one matrix product or attention.
     logit_seconds: float  # Sampling, for each token of the vocabulary.
+    overlaps_reading: bool = True  # Whether arithmetic mostly hides behind reading the weights.
+    # How many times as long a byte of quantized weights takes, for one token and for several.
+    quantized_slowdowns: tuple[float, float] = (1, 1)
     skips_unused: bool = False  # Whether padding, finished rows and unused slots are left out.
     widens_weights: bool = False  # Whether each call of a loop first copies narrow weights wider.
 
@@ -26,7 +30,10 @@ class Profile:
     batch_sizes: tuple[int, ...] = (1, 2, 4, 8, 16, 32)  # A small batch is padded to one of these.
     input_widths: tuple[int, ...] = (32,)  # Inputs are padded to these, and then to doubles.
     first_capacity: int = 128  # Output tokens that the buffers hold before they have to grow.
-    tree_nodes: int = 0  # The default size of a single sequence's draft tree; 0 is a chain.
+    tree_nodes: int = 0  # The most in a single sequence's default draft tree; 0 is a chain.
+
+    # How many times as fast as the other drafts `self` must promise to be, to be a default.
+    least_self_gain: float = 1.0
 
 
 # One core of an ordinary x86 or ARM processor, in round figures.
@@ -43,8 +50,37 @@ _TPU_LOGIT_CYCLES = 0.04
 # step's products and attentions. It is taken to hold for every chip.
 _TPU_CALL_SECONDS = 3.2e-6
 
-_GPU_LAUNCH_SECONDS = 5e-6  # A guess, for a product or attention with the small kernels around it.
-_CUDA_LAUNCH_SECONDS = 1.7e-6  # From flan_t5_small's pass on an H100.
+
+class _GpuKernels(NamedTuple):
+    """Fitted to one H100. Each comment gives the passes that decide a figure, in milliseconds.
+
+    tests/policy/test_gpu_costs.py has all of the measurements.
+    """
+
+    bandwidth_share: float  # Of the data sheet's.
+    arithmetic_share: float  # Likewise. It also stands for each row's attention.
+    call_cycles: int
+    int8_slowdowns: tuple[float, float]
+
+
+_XLA_GPU = _GpuKernels(
+    bandwidth_share=0.92,  # Flan-T5-XXL takes 4.71, and Llama 8B 5.68.
+    arithmetic_share=0.45,  # XXL takes 5.64 for 32 rows, and 9.21 for 128.
+    call_cycles=7700,  # Flan-T5-small takes 0.33, and T5-large 1.09.
+    int8_slowdowns=(1.85, 1.1),  # XXL takes 4.31 for a token, and about 3.6 for a tree's level.
+)
+_CUDA_GPU = _GpuKernels(
+    bandwidth_share=0.92,  # XXL takes 4.07, and Llama 8B 5.15.
+    arithmetic_share=0.3,  # XXL takes 5.78 for 32 rows.
+    call_cycles=2800,  # Flan-T5-small takes 0.13 to 0.16, and T5-large 0.51.
+    int8_slowdowns=(1.3, 1.3),  # XXL takes 2.69.
+)
+# Before compute capability 9.0 our kernels cannot overlap, which saved a third of a draft's pass.
+_WITHOUT_OVERLAP = 1.5
+_GPU_LOGIT_SECONDS = 2.5e-10  # From the levels of XXL's trees. The sampling is XLA's on both.
+# A copy in int8 takes half as much memory again from the batch's caches, and the longest to
+# compile, while its pass costs over half of the target's.
+_GPU_SELF_GAIN = 1.5
 
 
 def for_xla(platform: str, device_kind: str, hosts: int) -> Profile:
@@ -83,20 +119,32 @@ def xla_cpu(cores: int) -> Profile:
     )
 
 
-def gpu(device_kind: str) -> Profile:
-    """From the card's data sheet, or an A100's. Quantized weights are multiplied as floats."""
-    card = next((card for card in CARDS.values() if card.kind == device_kind), CARDS["a100"])
+def gpu(device_kind: str, kernels: _GpuKernels = _XLA_GPU) -> Profile:
+    """The H100's figures, scaled by the card's data sheet, or by an A100's if it is unknown."""
+    card = _card(device_kind)
+    # Quantized weights are multiplied as floats.
+    rate = kernels.arithmetic_share * card.operations / 2
     return Profile(
-        bandwidth=card.bandwidth,
-        multiply_adds=dict.fromkeys((16, 8, 4), card.operations / 2) | {32: card.float32_rate},
-        call_seconds=_GPU_LAUNCH_SECONDS,
-        logit_seconds=5e-10,
-        tree_nodes=31,
+        bandwidth=kernels.bandwidth_share * card.bandwidth,
+        multiply_adds=dict.fromkeys((16, 8, 4), rate) | {32: card.float32_rate},
+        call_seconds=kernels.call_cycles / (card.clock_ghz * 1e9),
+        logit_seconds=_GPU_LOGIT_SECONDS * CARDS["h100"].clock_ghz / card.clock_ghz,
+        overlaps_reading=False,
+        quantized_slowdowns=kernels.int8_slowdowns,
+        tree_nodes=63,
+        least_self_gain=_GPU_SELF_GAIN,
     )
 
 
 def cuda_gpu(device_kind: str) -> Profile:
-    return dataclasses.replace(gpu(device_kind), call_seconds=_CUDA_LAUNCH_SECONDS)
+    profile = gpu(device_kind, _CUDA_GPU)
+    if float(_card(device_kind).compute_capability) >= 9:
+        return profile
+    return dataclasses.replace(profile, call_seconds=_WITHOUT_OVERLAP * profile.call_seconds)
+
+
+def _card(device_kind: str) -> Card:
+    return next((card for card in CARDS.values() if card.kind == device_kind), CARDS["a100"])
 
 
 def tpu(device_kind: str) -> Profile:

@@ -41,11 +41,14 @@ def candidates(
     """The default's candidates that fit in memory, the best for a single input first."""
     copy = CopyDraftConfig()
     cheap: list[DraftConfig] = [copy] if sibling is None else [CopyOrDraftConfig(sibling), copy]
-    drafts = [CascadeDraftConfig(cheap[0], SelfDraftConfig()), *cheap]
+    cascade = CascadeDraftConfig(cheap[0], SelfDraftConfig())
     room = max(0, _MEMORY_SHARE * free_bytes)
-    fitting = [draft for draft in drafts if draft.estimate(target).bytes <= room]
+    fitting = [draft for draft in (cascade, *cheap) if draft.estimate(target).bytes <= room]
+    speedups = {draft.name: expected_speedup(draft.estimate(target)) for draft in fitting}
+    if cascade.name in speedups:
+        speedups[cascade.name] /= target.backend.profile.least_self_gain
     # The first host's figures count, since CPU hosts may differ in their cores.
-    speedups = from_first_host({d.name: expected_speedup(d.estimate(target)) for d in fitting})
+    speedups = from_first_host(speedups)
     return sorted(fitting, key=lambda draft: -speedups[draft.name])
 
 

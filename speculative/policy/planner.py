@@ -3,27 +3,29 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from speculative.decoding.costs import GAMMAS
+from speculative.decoding.costs import GAMMAS, Costs
 from speculative.drafters.config import DraftConfig, DraftEstimate, costs_against
 from speculative.errors import Error
 from speculative.options import Options
 from speculative.policy.strategies import (
     MIN_SPEEDUP,
     PLAIN,
+    TREE_DEPTH,
     Strategy,
     Workload,
     best_beam_tree,
+    best_tree,
     expected_speedup,
+    fixed_gamma_seconds,
     typical_output,
 )
 
 _MIN_BEAM_SPEEDUP = 1.1  # The least expected gain for a default draft. Beams' estimates are coarse.
 _OPTIMISTIC_ALPHA = 0.95  # A draft that the user named is left out only if it loses even at this α.
-_TREE_DEPTH = 7
 
 
 class Planner:
-    """A fixed γ gets the first of `drafts`. `is_default` says that the user named none of them.
+    """`is_default` says that the user named none of the drafts.
 
     `on_disabled` is given the reason whenever a first guess leaves drafting off.
     """
@@ -48,12 +50,8 @@ class Planner:
             return self.first_beam_tree(options, work)
         if not self._drafts or options.gamma == 0:
             return PLAIN
-        first = self._drafts[0]
-        nodes = options.draft_nodes or 0
-        if options.gamma != "auto":
-            return Strategy(first.name, int(options.gamma), nodes)
-        if nodes:
-            return _tree(first, nodes)
+        if options.gamma != "auto" or options.draft_nodes:
+            return self._fixed(options)
 
         output = min(work.limit, typical_output(work.input_tokens))
 
@@ -65,7 +63,7 @@ class Planner:
 
         best = max(self._drafts, key=speedup)
         if speedup(best) < MIN_SPEEDUP:
-            return self._plain_because(too_slow(first.name, work.rows))
+            return self._plain_because(too_slow(self._drafts[0].name, work.rows))
         return self._strategies_of(best, options, work.size)[0]
 
     def first_beam_tree(self, options: Options, work: Workload) -> Strategy:
@@ -94,6 +92,27 @@ class Planner:
         each = (self._strategies_of(draft, options, size) for draft in self._drafts)
         return [PLAIN, *(strategy for strategies in each for strategy in strategies)]
 
+    def costs_of(self, strategy: Strategy) -> Costs:
+        """Of a chain or a tree. A cascade's tree costs what its last model's does."""
+        if not strategy.width:
+            return self.estimates[strategy.draft].costs
+        return self.estimates[by_name(self._drafts)[strategy.draft].tree_draft.name].costs
+
+    def _fixed(self, options: Options) -> Strategy:
+        """The best draft for the user's γ or tree.
+
+        It is judged on one typical input, so that no input's tokens depend on its batch.
+        """
+        nodes = options.draft_nodes or 0
+        gamma = min(TREE_DEPTH, nodes) if options.gamma == "auto" else int(options.gamma)
+
+        def seconds(draft: DraftConfig) -> float:
+            estimate = self.estimates[(draft.tree_draft if nodes else draft).name]
+            return fixed_gamma_seconds(estimate, Strategy(draft.name, gamma, nodes))
+
+        able = [draft for draft in self._drafts if draft.proposes_trees or not nodes]
+        return Strategy(min(able or self._drafts, key=seconds).name, gamma, nodes)
+
     def _plain_because(self, reason: str) -> Strategy:
         self._on_disabled(reason)
         return PLAIN
@@ -109,16 +128,17 @@ class Planner:
         others = (g for g in GAMMAS if g > first or (g < first and not costs.skips_unused))
         chains = [Strategy(draft.name, gamma) for gamma in (first, *others)]
         may_branch = options.draft_nodes is None and options.allows_trees and draft.proposes_trees
-        nodes = self.timing.tree_nodes(size) if may_branch else 0
-        return [_tree(draft, nodes), *chains] if nodes else chains
+        if not (may_branch and (most_nodes := self.timing.tree_nodes(size))):
+            return chains
+        name = draft.tree_draft.name
+        tree_costs = self.estimates[name].costs
+        tree = best_tree(name, tree_costs, size, most_nodes)
+        is_faster = tree.guess(tree_costs, size) < chains[0].guess(costs, size)
+        return [tree, *chains] if is_faster else [*chains, tree]
 
     def _beam_trees(self, options: Options, size: int) -> list[tuple[float, Strategy]]:
         names = dict.fromkeys(draft.beam_draft.name for draft in self._drafts if draft.beam_draft)
         return [best_beam_tree(name, self.estimates[name].costs, size, options) for name in names]
-
-
-def _tree(draft: DraftConfig, nodes: int) -> Strategy:
-    return Strategy(draft.name, min(_TREE_DEPTH, nodes), nodes)
 
 
 def too_slow(draft: str, rows: int) -> str:

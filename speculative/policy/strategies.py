@@ -15,9 +15,12 @@ from speculative.options import Options
 
 TYPICAL_TOKENS = 32  # In an input, and in its output.
 MIN_SPEEDUP = 1.02  # The least gain for drafting. Timings are no finer than this.
-# A tree is left as often as a chain whose rejection rate is this share of the draft's. This was
-# fitted to 63 nodes of T5-small against T5-large, and of Flan-T5-small against Flan-T5-large.
-_TREE_REJECTION = 0.6
+# A tree is left as often as a chain whose rejection rate is a share of the draft's: its nodes at
+# each depth, to this power. With one node it is a chain. The share was 0.6 for 63 nodes in 7 levels,
+# of T5-small against T5-large, and of Flan-T5-small against Flan-T5-large.
+_TREE_POWER = math.log(0.6) / math.log(63 / 7)
+TREE_DEPTH = 7  # The most, unless γ is given.
+_TREES = ((3, 7), (5, 15), (TREE_DEPTH, 31), (TREE_DEPTH, 63))  # The depths and nodes of `auto`.
 # A step of beam search stays in a tree of width U as often as 7 (W / U)^1.5 tokens in a row are
 # accepted. This was fitted to T5-small against T5-large, with four beams.
 _BEAM_STEP_TOKENS, _BEAM_WIDTH_POWER = 7, 1.5
@@ -38,7 +41,7 @@ class Strategy(NamedTuple):
             tokens = _BEAM_STEP_TOKENS * (beams / self.width) ** _BEAM_WIDTH_POWER
             alpha = np.maximum(alpha, 0) ** tokens
         elif self.width:
-            alpha = 1 - _TREE_REJECTION * (1 - alpha)
+            alpha = 1 - max(1, self.width / self.gamma) ** _TREE_POWER * (1 - alpha)
         return theory.expected_tokens(np.maximum(alpha, 0), self.gamma)
 
     def alpha_for(self, tokens_per_block: float, beams: int = 1) -> float:
@@ -49,13 +52,21 @@ class Strategy(NamedTuple):
         """The seconds for one token in each row, or for one step of each beam search."""
         if not self.width:
             return float(costs.seconds_per_token(self.gamma, rows * beams, coverage))
-        drafted = self.width
-        scored = beams + self.width * self.gamma
-        if beams == 1:
-            drafted = trees.frontier(self.width, self.gamma)
-            scored = self.width + 1
-        block = costs.block(self.gamma, rows * drafted, rows * scored)
+        block = self.block_seconds(costs, rows, beams)
         return float(block / self.tokens_per_block(costs.alpha, beams))
+
+    def block_seconds(self, costs: Costs, rows: int, beams: int = 1) -> float:
+        """For a block that drafts as far as it may."""
+        drafted, scored = self.pass_tokens(beams)
+        return float(costs.block(self.gamma, rows * drafted, rows * scored))
+
+    def pass_tokens(self, beams: int = 1) -> tuple[int, int]:
+        """An input's tokens in a pass of the draft, and in the target's."""
+        if not self.width:
+            return beams, beams * (self.gamma + 1)
+        if beams == 1:
+            return trees.frontier(self.width, self.gamma), self.width + 1
+        return self.width, beams + self.width * self.gamma
 
 
 PLAIN = Strategy()
@@ -92,6 +103,20 @@ def expected_speedup(
     seconds = costs.seconds_per_token(costs.first_gamma(rows), rows, coverage)
     prefill = estimate.prefill * rows * input_tokens / output_tokens
     return float(costs.target(rows) / (seconds + prefill))
+
+
+def fixed_gamma_seconds(estimate: DraftEstimate, strategy: Strategy) -> float:
+    """For each token of a typical output, when no draft stops early. The prefill is counted."""
+    costs = estimate.costs
+    coverage = coverage_of(estimate, TYPICAL_TOKENS)
+    drafted = strategy.block_seconds(costs, 1) / strategy.tokens_per_block(costs.alpha)
+    undrafted = costs.chain_block(0, 1, strategy.gamma)
+    return float(coverage * drafted + (1 - coverage) * undrafted + estimate.prefill)
+
+
+def best_tree(draft: str, costs: Costs, rows: int, most_nodes: int) -> Strategy:
+    found = (Strategy(draft, depth, nodes) for depth, nodes in _TREES if nodes <= most_nodes)
+    return min(found, key=lambda tree: tree.guess(costs, rows))
 
 
 def best_beam_tree(draft: str, costs: Costs, rows: int, options: Options) -> tuple[float, Strategy]:

@@ -1,12 +1,12 @@
 """Whether a pair fits on a TPU slice or a GPU, by compiling the real programs from shapes."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
 
-from speculative import theory
 from speculative.cost_model.passes import ModelTiming
 from speculative.decoding.costs import DEFAULT_ALPHA
 from speculative.decoding.protocols import cost_of
@@ -141,28 +141,34 @@ def _estimate(
     alpha: float | None,
     fits: bool,
 ) -> Report:
-    """A draft tree counts only as a chain of γ tokens, so its estimate is low."""
     alpha = DEFAULT_ALPHA if alpha is None else alpha
-    gamma = generator.first_batch(prompts, options).decoder.gamma
-    tokens = float(theory.expected_tokens(alpha, gamma))
+    strategy = estimates.first_strategy(generator, prompts, options)
+    gamma = strategy.gamma
+    tokens = float(strategy.tokens_per_block(alpha, options.num_beams))
     step = estimates.bandwidth_step(generator, chip)
     block = step * (1 + gamma * cost_of(generator.drafter))
     found: Report = {"basis": "memory bandwidth alone, for each input; not measured"}
-    found |= {"compiler_seconds": None, "speedup": None, "output_tokens": options.max_new_tokens}
+    found |= dict.fromkeys(("seconds", "compiler_seconds", "speedup"))
+    found["output_tokens"] = options.max_new_tokens
     if isinstance(chip, gpus.Card):
         for name, cost in {"launches": hlo.gpu_launches, "host_waits": hlo.gpu_host_waits}.items():
             found[name] = estimates.by_part(cost, generator, prompts, options) if fits else None
-    elif fits:
-        seconds = estimates.tpu_seconds(generator, prompts, options, chip)
-        plainly = dataclasses.replace(options, gamma=0)
-        plain_prefill = estimates.tpu_seconds(generator, prompts, plainly, chip)["prefill"]
+        seconds_of = functools.partial(estimates.gpu_seconds, generator, prompts)
+        basis = "an H100's timings and this card's data sheet"
+    else:
+        seconds_of = functools.partial(estimates.tpu_seconds, generator, prompts, chip=chip)
+        basis = "the TPU compiler's cycles"
+    if fits:
+        seconds = seconds_of(options)
+        plain_prefill = seconds_of(dataclasses.replace(options, gamma=0))["prefill"]
         step = seconds["plain_step"]
         block = seconds["target_pass"] + gamma * seconds["draft_step"]
         count = prompts[0].limit(options)
         total = seconds["prefill"] + count * block / tokens
         found |= {
-            "basis": "the TPU compiler's cycles, for each input; not measured",
-            "compiler_seconds": seconds,
+            "basis": f"{basis}, for each input; not measured",
+            "seconds": seconds,
+            "compiler_seconds": None if isinstance(chip, gpus.Card) else seconds,
             "speedup": (plain_prefill + count * step) / total,
         }
     speeds = {"plain_tokens_per_second": 1 / step, "tokens_per_second": tokens / block}
