@@ -85,15 +85,16 @@ class ModelTiming(NamedTuple):
         overhead = config.sizes.step_calls * profile.call_seconds
         reading = self.step_bytes / profile.bandwidth
         caches = self._cache_bytes / profile.bandwidth
-        slowdowns = profile.quantized_slowdowns if self.bits < 16 else (1, 1)
+        alone, together = profile.quantized_slowdowns if self.bits < 16 else (1, 1)
         products = sum(n / self._multiply_adds(bits) for n, bits in self._step_weights)
         attention = 2 * _TYPICAL_CONTEXT * config.decoder_layers * config.heads * config.head_size
         attending = attention * _ATTENTION_SLOWDOWN / profile.multiply_adds[32] / self._parts
         rest = (attending + config.vocab_size * profile.logit_seconds) / self.backend.replicas
-        combined = roofline if profile.overlaps_reading else np.add
+        combined: Callable = roofline if profile.overlaps_reading else np.add
 
         def seconds(tokens: Number) -> Number:
-            weights = combined(reading * np.where(tokens == 1, *slowdowns), products * tokens)
+            slowdown = np.where(tokens == 1, alone, together)
+            weights = combined(reading * slowdown, products * tokens)
             return overhead + weights + caches + rest * tokens
 
         return PassTime.of(seconds)

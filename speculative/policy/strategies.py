@@ -16,8 +16,8 @@ from speculative.options import Options
 TYPICAL_TOKENS = 32  # In an input, and in its output.
 MIN_SPEEDUP = 1.02  # The least gain for drafting. Timings are no finer than this.
 # A tree is left as often as a chain whose rejection rate is a share of the draft's: its nodes at
-# each depth, to this power. With one node it is a chain. The share was 0.6 for 63 nodes in 7 levels,
-# of T5-small against T5-large, and of Flan-T5-small against Flan-T5-large.
+# each depth, to this power. The share was 0.6 for 63 nodes in 7 levels, of T5-small against
+# T5-large, and of Flan-T5-small against Flan-T5-large.
 _TREE_POWER = math.log(0.6) / math.log(63 / 7)
 TREE_DEPTH = 7  # The most, unless γ is given.
 _TREES = ((3, 7), (5, 15), (TREE_DEPTH, 31), (TREE_DEPTH, 63))  # The depths and nodes of `auto`.

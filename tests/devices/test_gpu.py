@@ -116,6 +116,8 @@ def test_plan_counts_launches_and_waits(target, gpu, dtype):
     assert report["fits"] and report["dtype"] == dtype
     assert report["kernels"] == ("xla" if gpu == "T4" else "cuda")
     assert report["bytes_per_chip"] > report["weight_bytes_per_chip"]
+    seconds = report["estimate"]["seconds"]
+    assert report["draft"] == "self" and seconds["target_pass"] > seconds["plain_step"] > 0
     launches, waits = (report["estimate"][name] for name in ("launches", "host_waits"))
     assert min(launches[part] for part in ("prefill", "plain_step", "draft_step")) > 15
     assert (waits["prefill"], waits["plain_step"], waits["draft_step"]) == (0, 1, 1)
