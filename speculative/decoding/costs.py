@@ -43,18 +43,32 @@ class Costs(struct.PyTreeNode):
     # The seconds for a draft slot that the kernels skip. None if it costs as much as a used one.
     padding: Number | None = None
     alpha: float = struct.field(pytree_node=False, default=DEFAULT_ALPHA)  # The prior.
+    # For a drafter that works once for a whole block: that time, for so many rows.
+    draft_block: PassTime | None = None
+    # The most tokens that the drafter can give in a block.
+    max_gamma: int = struct.field(pytree_node=False, default=GAMMAS[-1])
 
     @property
     def c(self) -> float:
         return float(self.draft(1) / self.target(1))
 
     @property
+    def block_cost(self) -> float:
+        return 0.0 if self.draft_block is None else float(self.draft_block(1) / self.target(1))
+
+    @property
+    def gammas(self) -> tuple[int, ...]:
+        """The lengths of chain that are worth a program."""
+        return (*(gamma for gamma in GAMMAS if gamma < self.max_gamma), self.max_gamma)
+
+    @property
     def skips_unused(self) -> bool:
         return self.padding is not None
 
-    def block(self, gamma: Number, batch: Number, scored: Number) -> Number:
-        """Drafting γ tokens for `batch` rows, then scoring `scored` tokens in all."""
-        return gamma * self.draft(batch) + self.target(scored)
+    def block(self, gamma: Number, batch: Number, scored: Number, branches: int = 1) -> Number:
+        """Drafting γ tokens on each branch of `batch` rows, then scoring `scored` tokens in all."""
+        once = 0 if self.draft_block is None else (gamma > 0) * self.draft_block(batch)
+        return once + gamma * self.draft(batch * branches) + self.target(scored)
 
     def chain_block(self, drafted: Number, batch: Number, gamma: Number) -> Number:
         """A block that uses `drafted` of its γ slots in each row."""
@@ -68,14 +82,14 @@ class Costs(struct.PyTreeNode):
 
         Only the share `coverage` of the output has a draft.
         """
-        drafted = np.arange(gamma + 1)
+        drafted = np.arange(min(gamma, self.max_gamma) + 1)
         tokens = theory.expected_tokens(self.alpha, drafted)
         seconds = self.chain_block(drafted, np.expand_dims(batch, -1), gamma) / tokens
         return coverage * seconds.min(-1) + (1 - coverage) * seconds[..., 0]
 
     def first_gamma(self, batch: int) -> int:
         """The length of chain to start with. It has spare slots if unused slots are cheap."""
-        gammas = np.array(GAMMAS)
+        gammas = np.array(self.gammas)
         tokens = theory.expected_tokens(self.alpha, gammas)
         best = gammas[np.argmin(self.chain_block(gammas, batch, gammas) / tokens)]
         if self.padding is None:

@@ -57,6 +57,7 @@ def context_for(
         embed=lambda tokens: target.embed(tokens),
         logits=lambda hidden: target.logits(hidden),
         on_gpu=is_on_gpu(target),
+        has_processors=bool(rules.processors),
     )
 
 

@@ -132,13 +132,15 @@ class Context:
         None
     )
     on_gpu: bool = False  # There each turn of a loop of unknown length waits for the host.
+    has_processors: bool = True  # If not, `draw` and `scores` ignore the drafted tokens.
 
 
 class Drafter(Protocol):
-    """Two pure functions, and three optional attributes.
+    """Two pure functions, and four optional attributes.
 
-    `cost` is a drafted token's time over a target step's. `needs_states` asks for the target's
-    hidden states and its encoder's output, and `state_layers` for those layers' outputs too.
+    `cost` is a drafted token's time over a target step's, and `block_cost` that of work which is
+    done once for a whole block. `needs_states` asks for the target's hidden states and its
+    encoder's output, and `state_layers` for those layers' outputs too.
     """
 
     def init(self, inputs: Inputs, capacity: int) -> PyTree:
@@ -155,6 +157,10 @@ def is_on_gpu(model: Model) -> bool:
 
 def cost_of(drafter: Drafter | None) -> float:
     return float(getattr(drafter, "cost", 0.0))
+
+
+def block_cost_of(drafter: Drafter | None) -> float:
+    return float(getattr(drafter, "block_cost", 0.0))
 
 
 def needs_states(drafter: Drafter | None) -> bool:

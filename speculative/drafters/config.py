@@ -93,13 +93,20 @@ def shared_model(target: LoadedModel, name: str, make: Callable[[], LoadedModel]
 
 
 def costs_against(
-    target: ModelTiming, draft: float | PassTime, alpha: float = DEFAULT_ALPHA
+    target: ModelTiming,
+    draft: float | PassTime,
+    alpha: float = DEFAULT_ALPHA,
+    block: float | PassTime = 0.0,
 ) -> Costs:
-    """`draft` is the paper's c, or the time to draft a token in each row."""
+    """`draft` is the paper's c, or the time to draft a token in each row. `block` is the same
+    for work that is done once for a whole block."""
     step = target.decoding
-    padding = target.padding
-    time = draft if isinstance(draft, PassTime) else PassTime(np.float32(draft) * step.seconds)
-    return Costs(step, time, None if padding is None else np.float32(padding), alpha)
+    padding = None if target.padding is None else np.float32(target.padding)
+
+    def as_time(cost: float | PassTime) -> PassTime:
+        return cost if isinstance(cost, PassTime) else PassTime(np.float32(cost) * step.seconds)
+
+    return Costs(step, as_time(draft), padding, alpha, as_time(block) if block else None)
 
 
 def other_vocabulary(name: str, target: Target) -> Error:

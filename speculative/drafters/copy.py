@@ -20,6 +20,7 @@ from speculative.decoding.protocols import (
     Drafter,
     Inputs,
     Proposal,
+    block_cost_of,
     cost_of,
     needs_states,
     state_layers,
@@ -70,6 +71,10 @@ class CopyOr(struct.PyTreeNode):
     @property
     def cost(self) -> float:
         return cost_of(self.other)
+
+    @property
+    def block_cost(self) -> float:
+        return block_cost_of(self.other)
 
     @property
     def needs_states(self) -> bool:

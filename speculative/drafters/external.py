@@ -14,6 +14,7 @@ from speculative.decoding.protocols import (
     Drafter,
     Inputs,
     Proposal,
+    block_cost_of,
     cost_of,
     needs_states,
     state_layers,
@@ -44,6 +45,10 @@ class CheckedDrafter(struct.PyTreeNode):
     @property
     def cost(self) -> float:
         return cost_of(self.drafter)
+
+    @property
+    def block_cost(self) -> float:
+        return block_cost_of(self.drafter)
 
     @property
     def needs_states(self) -> bool:
@@ -111,7 +116,8 @@ class ExternalDraftConfig(DraftConfig):
         return self if isinstance(self._drafter, ModelDrafter) else None
 
     def estimate(self, target: ModelTiming) -> DraftEstimate:
-        return DraftEstimate(costs_against(target, cost_of(self._drafter)))
+        block = block_cost_of(self._drafter)
+        return DraftEstimate(costs_against(target, cost_of(self._drafter), block=block))
 
     def build(self, target: LoadedModel, load: Load) -> Drafter:
         return self._drafter

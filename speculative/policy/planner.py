@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from speculative.decoding.costs import GAMMAS, Costs
+from speculative.decoding.costs import Costs
 from speculative.drafters.config import DraftConfig, DraftEstimate, costs_against
 from speculative.errors import Error
 from speculative.options import Options
@@ -120,12 +120,12 @@ class Planner:
     def _strategies_of(self, draft: DraftConfig, options: Options, size: int) -> list[Strategy]:
         """The one to start with comes first."""
         costs = self.estimates[draft.name].costs
-        if costs.skips_unused and not (self._is_default or costs.c):
+        if costs.skips_unused and not (self._is_default or costs.c or costs.block_cost):
             # Whoever names `copy` expects long copies.
             costs = costs.replace(alpha=_OPTIMISTIC_ALPHA)
         first = costs.first_gamma(size)
         # Where unused slots are skipped, the loop's own pacing makes a narrower program needless.
-        others = (g for g in GAMMAS if g > first or (g < first and not costs.skips_unused))
+        others = (g for g in costs.gammas if g > first or (g < first and not costs.skips_unused))
         chains = [Strategy(draft.name, gamma) for gamma in (first, *others)]
         may_branch = options.draft_nodes is None and options.allows_trees and draft.proposes_trees
         if not (may_branch and (most_nodes := self.timing.tree_nodes(size))):

@@ -21,6 +21,7 @@ MIN_SPEEDUP = 1.02  # The least gain for drafting. Timings are no finer than thi
 _TREE_POWER = math.log(0.6) / math.log(63 / 7)
 TREE_DEPTH = 7  # The most, unless γ is given.
 _TREES = ((3, 7), (5, 15), (TREE_DEPTH, 31), (TREE_DEPTH, 63))  # The depths and nodes of `auto`.
+_DEEP_TREES = ((15, 31), (15, 63))  # For a drafter that works once for a whole block.
 # A step of beam search stays in a tree of width U as often as 7 (W / U)^1.5 tokens in a row are
 # accepted. This was fitted to T5-small against T5-large, with four beams.
 _BEAM_STEP_TOKENS, _BEAM_WIDTH_POWER = 7, 1.5
@@ -58,7 +59,7 @@ class Strategy(NamedTuple):
     def block_seconds(self, costs: Costs, rows: int, beams: int = 1) -> float:
         """For a block that drafts as far as it may."""
         drafted, scored = self.pass_tokens(beams)
-        return float(costs.block(self.gamma, rows * drafted, rows * scored))
+        return float(costs.block(self.gamma, rows, rows * scored, branches=drafted))
 
     def pass_tokens(self, beams: int = 1) -> tuple[int, int]:
         """An input's tokens in a pass of the draft, and in the target's."""
@@ -115,7 +116,12 @@ def fixed_gamma_seconds(estimate: DraftEstimate, strategy: Strategy) -> float:
 
 
 def best_tree(draft: str, costs: Costs, rows: int, most_nodes: int) -> Strategy:
-    found = (Strategy(draft, depth, nodes) for depth, nodes in _TREES if nodes <= most_nodes)
+    shapes = _TREES + _DEEP_TREES if costs.block_cost else _TREES
+    found = (
+        Strategy(draft, min(depth, costs.max_gamma), nodes)
+        for depth, nodes in shapes
+        if nodes <= most_nodes
+    )
     return min(found, key=lambda tree: tree.guess(costs, rows))
 
 

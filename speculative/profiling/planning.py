@@ -9,7 +9,7 @@ import jax
 
 from speculative.cost_model.passes import ModelTiming
 from speculative.decoding.costs import DEFAULT_ALPHA
-from speculative.decoding.protocols import cost_of
+from speculative.decoding.protocols import block_cost_of, cost_of
 from speculative.drafters.registry import Draft, draft_configs
 from speculative.engine.request import Prompt
 from speculative.errors import is_out_of_memory
@@ -146,7 +146,8 @@ def _estimate(
     gamma = strategy.gamma
     tokens = float(strategy.tokens_per_block(alpha, options.num_beams))
     step = estimates.bandwidth_step(generator, chip)
-    block = step * (1 + gamma * cost_of(generator.drafter))
+    drafter = generator.drafter
+    block = step * (1 + gamma * cost_of(drafter) + (gamma > 0) * block_cost_of(drafter))
     found: Report = {"basis": "memory bandwidth alone, for each input; not measured"}
     found |= dict.fromkeys(("seconds", "compiler_seconds", "speedup"))
     found["output_tokens"] = options.max_new_tokens

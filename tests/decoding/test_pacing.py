@@ -43,6 +43,19 @@ def test_a_step_in_the_time_of_a_pass_does_not_keep_a_draft_from_starting():
     assert not first_pays(lambda tokens: 1 + 0.3 * (tokens - 1))
 
 
+def test_a_block_cost_is_paid_once_however_many_tokens_are_drafted():
+    by_token = toy.costs(0.5, free_rows=32)
+    by_block = toy.costs(0, free_rows=32).replace(draft_block=by_token.draft, max_gamma=9)
+
+    def paying(costs):
+        pays = pacing.payoff_rule(costs, pacing.AcceptanceStats.empty(1), jnp.ones(1, bool), 9)
+        return pacing.paying_count(pays, jnp.full(1, 0.75), 9)[0]
+
+    assert (paying(by_token), paying(by_block)) == (1, 9)
+    assert by_block.first_gamma(1) == by_block.gammas[-1] == 9
+    assert paying(by_block.replace(draft_block=toy.costs(4, free_rows=32).draft)) == 0
+
+
 def test_blocks_narrow_as_the_batch_grows():
     widths = [toy.costs(0.06, 9, skips_unused=False).first_gamma(batch) for batch in (1, 2, 64)]
     assert widths[0] > widths[1] > widths[2]
