@@ -3,6 +3,7 @@
 import math
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array
 
 from speculative.kernels.cuda import matrices as transposed
@@ -32,6 +33,8 @@ def matrix_bits(matrix: Matrix) -> int:
 
 def matrix_bytes(matrix: Matrix) -> int:
     """What a product reads, scales included."""
+    if isinstance(matrix, PackedMatrix):
+        return packing.packed_bytes(matrix)
     if isinstance(matrix, QuantizedMatrix):
         return math.prod(matrix.values.shape) * matrix.bits // 8 + matrix_bytes(matrix.scales)
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(matrix))
@@ -59,6 +62,14 @@ def first_columns(matrix: Matrix, count: int) -> Matrix:
     return quantization.first_columns(matrix, count)
 
 
-def float_array(weights: Array | TransposedMatrix) -> Array:
-    """Weights that are not quantized, as a plain array. A matrix is [in, out]."""
-    return weights.values.T if isinstance(weights, TransposedMatrix) else weights
+def float_array(weights: Matrix) -> Array:
+    """The weights that a stored matrix stands for, as [in, out]. A plain array is left as it is."""
+    if isinstance(weights, PackedMatrix):
+        return jnp.asarray(packing.unpack(weights))
+    if isinstance(weights, TransposedMatrix):
+        if weights.scales is None:
+            return weights.values.T
+        weights = QuantizedMatrix(weights.values.T, weights.scales, weights.bits)
+    if isinstance(weights, QuantizedMatrix):
+        return quantization.dequantize(weights.replace(scales=weights.scales.astype(jnp.float32)))
+    return weights

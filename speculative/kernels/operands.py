@@ -116,6 +116,7 @@ class PackedMatrix(struct.PyTreeNode):
     panels: Array  # [panels, entries in one], with any scales among the weights.
     depth: int = struct.field(pytree_node=False)
     columns: int = struct.field(pytree_node=False)
+    # Of a weight when the model was loaded. Float32 panels tell the kernels whether it is 16 now.
     bits: int = struct.field(pytree_node=False)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +10,10 @@ import numpy as np
 
 from speculative import kernels
 from speculative.errors import Error
-from speculative.formats.tensors import Index, Tensor
+from speculative.formats.tensors import Index, Tensor, in_memory
 from speculative.io import progress
 from speculative.kernels import Backend, Matrix
-from speculative.kernels.native.packing import is_bfloat16
+from speculative.kernels.native.packing import in_halves, is_bfloat16
 from speculative.loading.sharding import float_dtype
 from speculative.models.config import ModelConfig
 from speculative.models.parameters import Parameter, Params, quantized_bits
@@ -30,27 +30,24 @@ def read_params(
 ) -> Params:
     """With `bits`, each matrix is quantized as it is read, so not all floats are in memory."""
 
-    def place(name: str) -> Matrix:
-        parameter = config.parameters[name]
+    def read(name: str) -> Matrix:
         tensor = tensors[name]
-        own_bits = _bits(name, backend, bits)
-        if backend.partitioner is None:
+        if backend.integer_bits and backend.partitioner is None:
             array = tensor.read()
             # Rounding would turn a NaN into a number, and the output would be wrong without a sign.
-            if backend.integer_bits and not np.isfinite(array).all():
+            if not np.isfinite(array).all():
                 raise Error(
                     f"Some weights of {label} are not numbers, in {name}; "
                     "download or save the model again."
                 )
-            return _place_whole(parameter, array, backend, own_bits)
-        shards = _place_shards(_float_shape(parameter, backend), tensor)
-        return jax.block_until_ready(as_stored(shards, parameter, backend, own_bits))
+            tensor = in_memory(array)
+        return place(name, config.parameters[name], tensor, backend, bits)
 
     params = {}
     pool = ThreadPoolExecutor(_READERS)
     try:
         with progress.bar(f"Loading {label}", len(config.parameters)) as advance:
-            placed = pool.map(place, config.parameters)
+            placed = pool.map(read, config.parameters)
             for name, weights in zip(config.parameters, placed, strict=True):
                 params[name] = weights
                 advance()
@@ -59,22 +56,53 @@ def read_params(
     return params
 
 
+def place(
+    name: str,
+    parameter: Parameter,
+    tensor: Tensor,
+    backend: Backend,
+    draft_bits: int | None = None,
+    like: Matrix | None = None,
+) -> Matrix:
+    """A copy of a tensor from the host. With `like`, an embedding is stored as that one is."""
+    bits = stored_bits(name, backend, draft_bits)
+    if backend.partitioner is not None:
+        shards = _place_shards(float_shape(parameter, backend), tensor)
+        return jax.block_until_ready(as_stored(shards, parameter, backend, bits))
+    array = tensor.read()
+    if parameter.kind == "matrix":
+        return backend.store_matrix(array, bits)
+    dtype = float_dtype(parameter, backend)
+    if parameter.kind == "embedding" and backend.platform == "cpu":
+        # Half the memory, and nothing lost. `layers.embed` widens the rows that it takes.
+        is_narrow = backend.narrows_weights and (
+            is_bfloat16(array) if like is None else cast(jax.Array, like).dtype == np.uint16
+        )
+        if dtype == jnp.bfloat16 or (is_narrow and draft_bits):
+            array = array.astype(jnp.bfloat16, copy=False).view(np.uint16)
+            dtype = array.dtype
+        elif is_narrow:  # A target's next weights may need all their bits.
+            return in_halves(array)
+    # A copy, so that the model outlives its file.
+    return jax.block_until_ready(jax.device_put(np.asarray(array, dtype), may_alias=False))
+
+
 def abstract_params(config: ModelConfig, backend: Backend, bits: int | None) -> Params:
     """Shapes in place of the weights, which is enough to compile for."""
     return {
         name: as_stored(
-            _float_shape(parameter, backend), parameter, backend, _bits(name, backend, bits)
+            float_shape(parameter, backend), parameter, backend, stored_bits(name, backend, bits)
         )
         for name, parameter in config.parameters.items()
     }
 
 
-def _float_shape(parameter: Parameter, backend: Backend) -> jax.ShapeDtypeStruct:
+def float_shape(parameter: Parameter, backend: Backend) -> jax.ShapeDtypeStruct:
     sharding = backend.partitioner.sharding(*parameter.axes) if backend.partitioner else None
     return jax.ShapeDtypeStruct(parameter.shape, float_dtype(parameter, backend), sharding=sharding)
 
 
-def _bits(name: str, backend: Backend, draft_bits: int | None) -> int | None:
+def stored_bits(name: str, backend: Backend, draft_bits: int | None) -> int | None:
     """The bits that the matrix is quantized to, or None."""
     return draft_bits or (
         backend.integer_bits and quantized_bits(name, backend.integer_bits, backend)
@@ -87,21 +115,6 @@ def as_stored(floats: Any, parameter: Parameter, backend: Backend, bits: int | N
         return floats
     matrix = backend.lay_out(floats)
     return kernels.quantize(matrix, bits) if bits else matrix
-
-
-def _place_whole(
-    parameter: Parameter, array: np.ndarray, backend: Backend, bits: int | None
-) -> Matrix:
-    if parameter.kind == "matrix":
-        return backend.store_matrix(array, bits)
-    dtype = float_dtype(parameter, backend)
-    may_narrow = parameter.kind == "embedding" and backend.platform == "cpu"
-    if may_narrow and (dtype == jnp.bfloat16 or is_bfloat16(array)):
-        # Half the memory, and nothing lost. `layers.embed` widens the rows that it takes.
-        array = array.astype(jnp.bfloat16, copy=False).view(np.uint16)
-        dtype = array.dtype
-    # A copy, so that the model outlives its file.
-    return jax.block_until_ready(jax.device_put(np.asarray(array, dtype), may_alias=False))
 
 
 def _place_shards(whole: jax.ShapeDtypeStruct, tensor: Tensor) -> jax.Array:

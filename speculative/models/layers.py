@@ -19,15 +19,33 @@ def embed(
     table: Array, ids: Int[Array, "batch n"], scale: float = 1
 ) -> Float[Array, "batch n embed"]:
     """Ids past the table are clipped: a draft may have fewer than its target."""
-    rows = as_float32(jnp.take(table, ids, axis=0, mode="clip"))
+    size = table.shape[-2]
+    ids = jnp.clip(ids, 0, size - 1)
+    if _is_in_halves(table):  # One flat table, since XLA would copy it to gather on another axis.
+        ids = jnp.stack([ids, ids + size])
+    taken = jnp.take(table.reshape(-1, table.shape[-1]), ids, axis=0, mode="clip")
+    rows = _joined(*taken) if _is_in_halves(table) else _widened(taken)
     return rows if scale == 1 else kernels.unfused(rows * scale)
 
 
 def as_float32(weights: Array) -> Array:
+    """A whole parameter, however it is stored."""
+    return _joined(*weights) if _is_in_halves(weights) else _widened(weights)
+
+
+def _is_in_halves(table: Array) -> bool:
+    """Whether it is a stack of its float32s' upper and lower 16 bits. See `packing.in_halves`."""
+    return table.ndim == 3 and table.dtype == jnp.uint16
+
+
+def _widened(weights: Array) -> Array:
     """A table of uint16 holds the bits of bfloat16s, which XLA:CPU would otherwise widen whole."""
-    if weights.dtype != jnp.uint16:
-        return weights.astype(jnp.float32)
-    return jax.lax.bitcast_convert_type(weights.astype(jnp.uint32) << _BFLOAT16_SHIFT, jnp.float32)
+    return _joined(weights, 0) if weights.dtype == jnp.uint16 else weights.astype(jnp.float32)
+
+
+def _joined(upper: Array, lower: Array | int) -> Array:
+    words = upper.astype(jnp.uint32) << _BFLOAT16_SHIFT | lower
+    return jax.lax.bitcast_convert_type(words, jnp.float32)
 
 
 def norm(params: Params, name: str, epsilon: float) -> Norm:

@@ -13,7 +13,7 @@ from speculative import kernels
 from speculative.decoding import rows
 from speculative.decoding.protocols import Drafter, Inputs, Tree, needs_states, state_layers
 from speculative.errors import Error
-from speculative.kernels import Backend, KVCache, Matrix, Norm, Span, XlaBackend
+from speculative.kernels import Backend, KVCache, Matrix, Norm, PackedMatrix, Span, XlaBackend
 from speculative.models import parameters
 from speculative.models.config import ModelCache, ModelConfig, SpecialTokens
 from speculative.models.layers import as_float32
@@ -304,7 +304,10 @@ class LoadedModel:
 
     def step_bytes(self) -> int:
         """The bytes of weights that every decoder step reads, on one device."""
-        return device_bytes(self._step_matrices())
+        return sum(
+            kernels.matrix_bytes(each) if isinstance(each, PackedMatrix) else device_bytes(each)
+            for each in self._step_matrices().values()
+        )
 
     def _step_matrices(self) -> dict[str, Matrix]:
         table = self.config.parameters.items()

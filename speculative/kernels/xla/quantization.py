@@ -35,11 +35,16 @@ def quantize(matrix: Array | QuantizedMatrix, bits: int) -> QuantizedMatrix:
 
 def first_columns(matrix: Array | QuantizedMatrix, count: int) -> Array | QuantizedMatrix:
     def cut(array: Array) -> Array:
-        program = jax.jit(lambda whole: whole[:, :count], out_shardings=_mesh_sharding(array))
+        program = _cutter(count, _mesh_sharding(array))
         is_abstract = isinstance(array, jax.ShapeDtypeStruct)
-        return program.eval_shape(array) if is_abstract else program(array)
+        return program.eval_shape(array) if is_abstract else program(array)  # type: ignore[attr-defined]
 
     return jax.tree.map(cut, matrix)
+
+
+@functools.cache
+def _cutter(count: int, sharding: NamedSharding | None) -> jax.stages.Wrapped:
+    return jax.jit(lambda whole: whole[:, :count], out_shardings=sharding)
 
 
 def _mesh_sharding(array: Array) -> NamedSharding | None:

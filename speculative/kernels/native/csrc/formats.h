@@ -22,4 +22,21 @@ inline int64_t PanelBytes(int bits, int64_t depth) {
   return WithFormat(bits, [&](auto format) { return format.PanelBytes(depth); });
 }
 
+struct Panels {
+  const char* data;
+  int bits;
+};
+
+// A float32 buffer that starts with this NaN holds bfloat16 panels, after a header. So one compiled
+// program serves weights that fit in 16 bits and weights that do not. packing.py writes the header.
+constexpr uint32_t kNarrowMark = 0x7fc0bf16;
+constexpr int kNarrowHeaderBytes = 64;
+
+// The panels in a buffer whose type has `bits`.
+inline Panels PanelsIn(const void* buffer, int bits) {
+  const char* const data = static_cast<const char*>(buffer);
+  const bool is_narrow = bits == 32 && Load<uint32_t>(data) == kNarrowMark;
+  return is_narrow ? Panels{data + kNarrowHeaderBytes, 16} : Panels{data, bits};
+}
+
 }  // namespace speculative

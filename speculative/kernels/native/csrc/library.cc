@@ -44,11 +44,12 @@ ffi::Error CallLinear(F32 x, S32 count, F32 norm_scale, F32 norm_bias, F32 resid
                       int32_t activation, bool gated) {
   std::vector<Matrix> matrices;
   for (size_t m = 0; 2 * m < weights.size(); ++m) {
-    const auto panels = weights.get<Any>(2 * m).value();
+    const auto buffer = weights.get<Any>(2 * m).value();
+    const Panels panels = PanelsIn(buffer.untyped_data(), BitsOf(buffer));
     const F32 bias = weights.get<F32>(2 * m + 1).value();
     const F32 out = *outputs.get<F32>(gated ? 0 : m).value();
-    matrices.push_back({static_cast<const char*>(panels.untyped_data()), BitsOf(panels),
-                        out.dimensions()[2], OrNull(bias), out.typed_data()});
+    matrices.push_back(
+        {panels.data, panels.bits, out.dimensions()[2], OrNull(bias), out.typed_data()});
   }
   const auto shape = x.dimensions();
   Linear{x.typed_data(), count.typed_data(), shape[0], shape[1], shape[2],
@@ -182,10 +183,11 @@ void speculative_pack(const void* from, int64_t from_bits, int64_t depth, int64_
   from_bits == 32 ? pack(static_cast<const float*>(from)) : pack(static_cast<const Bfloat16*>(from));
 }
 
-// From panels of more bits.
+// From panels in another format.
 void speculative_repack(const char* from, int64_t from_bits, int64_t depth, int64_t columns,
                         char* panels, int64_t bits) {
-  Pack(Packed{from, depth, columns, int(from_bits)}, bits, panels);
+  const Panels source = PanelsIn(from, from_bits);
+  Pack(Packed{source.data, depth, columns, source.bits}, bits, panels);
 }
 
 }  // extern "C"
