@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, Self, TypeAlias
 
+import jax
 import numpy as np
 
 from speculative.cost_model.passes import ModelTiming
@@ -23,7 +24,7 @@ Load: TypeAlias = Callable[[Checkpoint, Backend, int | None], LoadedModel]
 
 Fingerprints: TypeAlias = dict[str, dict[str, str | None]]  # By a name, then by part.
 
-# By the target's id and the draft's name. An entry lasts as long as a drafter uses the model.
+# By the owner's id and the draft's name. An entry lasts as long as a drafter uses the model.
 _draft_models: weakref.WeakValueDictionary[tuple[int, str, int], LoadedModel]
 _draft_models = weakref.WeakValueDictionary()
 
@@ -80,15 +81,24 @@ class DraftConfig(abc.ABC):
         return self
 
 
-def shared_model(target: LoadedModel, name: str, make: Callable[[], LoadedModel]) -> LoadedModel:
-    """Drafters of one target load a model that they have in common only once."""
+def shared_model(
+    target: LoadedModel, name: str, make: Callable[[], LoadedModel], of_weights: bool = False
+) -> LoadedModel:
+    """Drafters of one target load a model that they have in common only once.
+
+    Unless it is made `of_weights`, it also serves the target's later weights.
+    """
     # A folder that was saved again since holds another model.
     files = Path(os.path.expanduser(name)).glob("*")
     saved = max((path.lstat().st_mtime_ns for path in files), default=0)
-    key = id(target), name, saved
-    if (model := _draft_models.get(key)) is None:
-        model = _draft_models[key] = make()
-        weakref.finalize(target, _draft_models.pop, key, None)  # Its id may be reused.
+    owner = target if of_weights else target.backend  # Each `load` makes a back end of its own.
+    key = id(owner), name, saved
+    if (model := _draft_models.get(key)) is not None:
+        return model
+    model = make()
+    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(model)):
+        _draft_models[key] = model
+        weakref.finalize(owner, _draft_models.pop, key, None)  # Its id may be reused.
     return model
 
 

@@ -52,5 +52,11 @@ class SelfDraftConfig(DraftConfig):
         timing = ModelTiming.of(target)
         bits = self.timing(timing).bits
         cost = self.estimate(timing).costs.c
-        model = shared_model(target, self.name, lambda: target.quantize(bits).truncate_vocab())
-        return ModelDrafter(model, cost, shares_cache=True, sharpness=_AGREEMENT[bits].sharpness)
+        sharpness = _AGREEMENT[bits].sharpness
+        return ModelDrafter(self.model(target), cost, shares_cache=True, sharpness=sharpness)
+
+    def model(self, target: LoadedModel) -> LoadedModel:
+        bits = self.timing(ModelTiming.of(target)).bits
+        return shared_model(
+            target, self.name, lambda: target.quantize(bits).truncate_vocab(), of_weights=True
+        )

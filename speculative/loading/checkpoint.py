@@ -2,6 +2,7 @@
 
 import abc
 import functools
+from collections.abc import Mapping
 from typing import ClassVar, NamedTuple
 
 import xxhash
@@ -33,6 +34,8 @@ class Checkpoint(abc.ABC):
     revision: str | None = None  # The commit on the Hugging Face hub.
     beam_search: ClassVar[str] = "transformers"  # The search of the library that it comes from.
     has_hub_siblings: ClassVar[bool]  # Otherwise its default draft comes from T5X's bucket.
+    # Some configs claim a tie that the weights do not have. It is known once they are opened.
+    has_own_output = False
 
     @property
     @abc.abstractmethod
@@ -45,6 +48,15 @@ class Checkpoint(abc.ABC):
     @functools.cached_property
     @abc.abstractmethod
     def weights(self) -> Weights: ...
+
+    @property
+    def ties_output(self) -> bool:
+        """Whether the output matrix is the embedding."""
+        return self.config.parameters[OUTPUT].tied and not self.has_own_output
+
+    def corrected_config(self, tensors: Mapping[str, Tensor]) -> ModelConfig:
+        """With what the embedding and the output matrix, as transformers stores them, tell."""
+        return self.config
 
     @functools.cached_property
     def sibling(self) -> str | None:

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from speculative.errors import Error, excerpt, logger
 from speculative.formats import lora
@@ -116,15 +116,20 @@ class HuggingFaceCheckpoint(Checkpoint):
                 tensors[name] = _tied_tensor(copies or [tensors[EMBEDDING]], parameter)
             _check_shapes(config, tensors)
             self._name_unused(named)
-            config = config.corrected_by_weights(ConfigJson(self._stored), tensors)
+            config = self.corrected_config(tensors)
         if self._adapter is not None:
             with self._refusing(_MERGE):
                 adapter = lora.Adapter(self._adapter, _text_tensors(self._weight_files[1]))
                 config, tensors = _adapted(config, tensors, adapter)
+        if config.parameters[OUTPUT].tied and tensors[OUTPUT] is not tensors[EMBEDDING]:
+            self.has_own_output = not are_copies(tensors[OUTPUT], tensors[EMBEDDING])
         for name, parameter in config.parameters.items():
             tensor = transposed(tensors[name]) if parameter.transposed else tensors[name]
             tensors[name] = shifted(tensor, parameter.offset) if parameter.offset else tensor
         return Weights(config, tensors)
+
+    def corrected_config(self, tensors: Mapping[str, Tensor]) -> ModelConfig:
+        return self.config.corrected_by_weights(ConfigJson(self._stored), tensors)
 
     def fetch(self) -> None:
         hosts.on_every_host(super().fetch)
@@ -188,6 +193,11 @@ class HuggingFaceCheckpoint(Checkpoint):
             yield
         except ValueError as error:
             raise Error(f"Cannot run {self.name}: {error}; {remedy}.") from error
+
+
+def is_never_read(name: str) -> bool:
+    """Whether transformers may hold a tensor of this name that text does not depend on."""
+    return bool(_BUFFER.search(name) or _IMAGE_TENSOR.search(name))
 
 
 def _text_tensors(files: WeightFiles) -> dict[str, Tensor]:

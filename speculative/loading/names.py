@@ -10,6 +10,8 @@ from speculative.io.storage import Folder, is_remote
 from speculative.loading import hosts
 from speculative.loading.checkpoint import Checkpoint
 from speculative.loading.huggingface import HuggingFaceCheckpoint
+from speculative.loading.memory import MemoryCheckpoint
+from speculative.loading.state_dict import Arrays
 from speculative.loading.t5x import T5xCheckpoint
 from speculative.models.t5 import T5X_CHECKPOINTS
 from speculative.options.validation import suggestion
@@ -19,9 +21,16 @@ T = TypeVar("T")
 _LIKE_A_SHORT_NAME = re.compile(r"(flan_|m|um|by)?t5_\w+")
 
 
-def open_checkpoint(name: str, revision: str | None = None) -> Checkpoint:
-    """Each host finds the latest commit or step by itself, so they compare what they found."""
+def open_checkpoint(
+    name: str, revision: str | None = None, params: Arrays | None = None
+) -> Checkpoint:
+    """Each host finds the latest commit or step by itself, so they compare what they found.
+
+    `params` take the place of the stored weights.
+    """
     checkpoint = hosts.on_every_host(lambda: _open(name, revision))
+    if params is not None:
+        checkpoint = MemoryCheckpoint(checkpoint, params)
     if hosts.are_several():
         own = hosts.on_every_host(checkpoint.fingerprint), checkpoint.generation_config
         first, *others = hosts.from_every_host(own)

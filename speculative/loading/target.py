@@ -9,6 +9,7 @@ from speculative.hardware import host
 from speculative.loading import generation_config
 from speculative.loading.checkpoint import Checkpoint
 from speculative.loading.names import open_checkpoint
+from speculative.loading.state_dict import Arrays
 from speculative.options import DEFAULT_LOADING, LoadOptions, Options
 from speculative.options.loading import is_name
 from speculative.options.validation import require
@@ -22,9 +23,11 @@ class Target(NamedTuple):
     tokenizer: Tokenizer | None
 
     @classmethod
-    def open(cls, name: Name, loading: LoadOptions = DEFAULT_LOADING) -> Self:
+    def open(
+        cls, name: Name, loading: LoadOptions = DEFAULT_LOADING, params: Arrays | None = None
+    ) -> Self:
         host.require_unforked()
-        checkpoint = open_checkpoint(as_name("target", name), loading.revision)
+        checkpoint = open_checkpoint(as_name("target", name), loading.revision, params)
         if loading.vocabulary is None:
             return cls(checkpoint, checkpoint.tokenizer)
         location = os.fspath(loading.vocabulary)

@@ -13,7 +13,7 @@ from speculative.formats.tensors import Tensor
 from speculative.kernels import Backend, KVCache, Norm, Span
 from speculative.models import layers, parameters
 from speculative.models.config_json import ConfigJson
-from speculative.models.parameters import EMBEDDING, OUTPUT, OUTPUT_BIAS, Params, Table
+from speculative.models.parameters import EMBEDDING, OUTPUT, OUTPUT_BIAS, Parameter, Params, Table
 from speculative.text.languages import Languages
 
 Activations: TypeAlias = Float[Array, "batch n embed"]
@@ -96,6 +96,7 @@ class ModelConfig(abc.ABC):
     # Whether the first ids cover most of any text. A BPE vocabulary may end with its punctuation.
     sorts_ids_by_frequency: ClassVar[bool] = False
     calls_per_layer: ClassVar[int]  # Kernel calls in a decoder layer.
+    base_model_prefix: ClassVar[str] = "model."  # Of transformers' names, except the head's.
 
     @classmethod
     @abc.abstractmethod
@@ -105,6 +106,12 @@ class ModelConfig(abc.ABC):
     def corrected_by_weights(self, settings: ConfigJson, tensors: Mapping[str, Tensor]) -> Self:
         """Corrects what config.json may misstate. `tensors` are the base model's, by our names."""
         return self
+
+    def state_dict_name(self, parameter: Parameter) -> str:
+        """A parameter's full name in transformers' class that generates text."""
+        name = parameter.stored[0]
+        is_head = name.startswith(("lm_head.", "final_logits_bias"))
+        return name if is_head else self.base_model_prefix + name
 
     def siblings(self) -> list[KnownModel]:
         """Small public models that may share this model's vocabulary, as candidate drafts."""

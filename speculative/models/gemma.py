@@ -52,6 +52,7 @@ class GemmaConfig(ModelConfig):
     activation: Activation = "gelu"
     attention_bias: bool = False
     tied: bool = True
+    reads_images: bool = False  # In transformers, where the text model then has a longer name.
     epsilon: float = 1e-6
     special: SpecialTokens = SpecialTokens(stop=(1,), start=2)
 
@@ -66,7 +67,11 @@ class GemmaConfig(ModelConfig):
             return cls.read_stack(settings, 2 if model_type == "gemma2" else 3, tied=tied)
         # The class that also reads images never caps its logits.
         config = cls.read_stack(settings.section("text_config"), 3, tied=tied)
-        return dataclasses.replace(config, logit_cap=None)
+        return dataclasses.replace(config, logit_cap=None, reads_images=True)
+
+    def state_dict_name(self, parameter: Parameter) -> str:
+        name = super().state_dict_name(parameter)
+        return name.replace("model.", "model.language_model.", 1) if self.reads_images else name
 
     @classmethod
     def read_stack(cls, settings: ConfigJson, generation: int, **fields: Any) -> Self:

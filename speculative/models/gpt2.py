@@ -33,6 +33,7 @@ class Gpt2Config(ModelConfig):
 
     model_types: ClassVar = ("gpt2",)
     calls_per_layer: ClassVar = 6
+    base_model_prefix: ClassVar = "transformer."
 
     @classmethod
     def from_huggingface(cls, settings: ConfigJson) -> Self:

@@ -57,6 +57,7 @@ class T5Config(ModelConfig):
     has_encoder: ClassVar = True
     sorts_ids_by_frequency: ClassVar = True
     calls_per_layer: ClassVar = 9
+    base_model_prefix: ClassVar = ""
 
     @classmethod
     def from_huggingface(cls, settings: ConfigJson) -> Self:

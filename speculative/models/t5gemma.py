@@ -22,6 +22,7 @@ from speculative.models.parameters import (
     EMBEDDING,
     OUTPUT,
     SOURCE_EMBEDDING,
+    Parameter,
     Params,
     Table,
     under,
@@ -73,6 +74,10 @@ class T5GemmaConfig(GemmaConfig):
 
     def siblings(self) -> list[KnownModel]:
         return [_T5GEMMA_SMALL, _T5GEMMA2_270M]
+
+    def state_dict_name(self, parameter: Parameter) -> str:
+        name = super().state_dict_name(parameter)
+        return name.replace(*_ENCODER_PREFIXES, 1) if self.merges_attention else name
 
     def splittable_axes(self) -> dict[str, int]:
         decoder = super().splittable_axes()
