@@ -100,7 +100,8 @@ def updated(model: LoadedModel, arrays: Arrays, ties_output: bool) -> LoadedMode
     placed = _placed(model.config, given, model.backend, model.params)
     for name, new in placed.items():
         # A program is compiled for a matrix's static fields too.
-        placed[name] = jax.tree.structure(model.params[name]).unflatten(jax.tree.leaves(new))
+        structure = jax.tree.structure(model.params[name])
+        placed[name] = jax.tree.unflatten(structure, jax.tree.leaves(new))
     return dataclasses.replace(model, params={**model.params, **placed})
 
 

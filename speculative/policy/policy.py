@@ -1,9 +1,10 @@
 """The one owner of a target and its drafters, which makes the decoder for each strategy."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from speculative.decoding.protocols import Drafter
 from speculative.decoding.rules import Rules
 from speculative.drafters.config import DraftConfig, Load
 from speculative.drafters.external import ExternalDraftConfig
+from speculative.drafters.following import following
 from speculative.drafters.model import ModelDrafter
 from speculative.errors import logger
 from speculative.loading.checkpoint import Checkpoint
@@ -25,6 +27,18 @@ from speculative.policy import timing_cache
 from speculative.policy.planner import Planner, by_name, too_slow
 from speculative.policy.strategies import PLAIN, Strategy, Workload
 from speculative.policy.timed_passes import TimedPasses
+
+
+class _DisabledNotice:
+    """Logs once. The planners hold it, and must not hold a policy and so its weights."""
+
+    def __init__(self) -> None:
+        self._has_logged = False
+
+    def __call__(self, reason: str) -> None:
+        if not self._has_logged:
+            self._has_logged = True
+            logger.info("Drafting is off: %s.", reason)
 
 
 class Policy:
@@ -46,7 +60,7 @@ class Policy:
         self._target_name = target_name
         self._is_default = is_default
         self._has_own_drafter = any(isinstance(draft, ExternalDraftConfig) for draft in drafts)
-        self._has_logged_disabled = False
+        self.log_drafting_disabled = _DisabledNotice()
         is_known = isinstance(target, LoadedModel)
         # This planner never looks at a clock, so it always chooses alike.
         self.planner = self._planner_for(ModelTiming.of(target) if is_known else UnknownTiming())
@@ -54,8 +68,18 @@ class Policy:
         self._configs = by_name(drafts)
         # `shared_model` holds a draft's model only while the unreplicated drafter lives.
         self._built = {name: config.build(target, load) for name, config in self._configs.items()}
-        partitioner = target.backend.partitioner if is_known else None
-        self._drafters = partitioner.replicate(self._built) if partitioner else self._built
+        self._drafters = self._on_mesh(self._built)
+
+    def with_target(self, target: LoadedModel) -> Self:
+        """For other weights of the same model. Timings carry over, and a user's drafter stays."""
+        other = copy.copy(self)
+        other._target = target
+        if not self._has_own_drafter:
+            other._built = {
+                name: following(each, self._target, target) for name, each in self._built.items()
+            }
+            other._drafters = self._on_mesh(other._built)
+        return other
 
     @property
     def target(self) -> Any:
@@ -138,10 +162,9 @@ class Policy:
         names = None if self._has_own_drafter else [self._target_name, *self._configs]
         return timing_cache.TrialsFile(self._target, names)
 
-    def log_drafting_disabled(self, reason: str) -> None:
-        if not self._has_logged_disabled:
-            self._has_logged_disabled = True
-            logger.info("Drafting is off: %s.", reason)
+    def _on_mesh(self, drafters: dict[str, Drafter]) -> dict[str, Drafter]:
+        partitioner = isinstance(self._target, LoadedModel) and self._target.backend.partitioner
+        return partitioner.replicate(drafters) if partitioner else drafters
 
     def _planner_for(self, timing: Any) -> Planner:
         return Planner(self.drafts, self._is_default, timing, self.log_drafting_disabled)

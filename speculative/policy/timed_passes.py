@@ -22,8 +22,9 @@ class TimedPasses:
     def __init__(self, target: LoadedModel, drafters: Iterable[Drafter]) -> None:
         nodes = jax.tree.leaves([target, *drafters], lambda node: isinstance(node, LoadedModel))
         can_time = target.backend.skips_unused
-        self._models = [node for node in nodes if can_time and isinstance(node, LoadedModel)]
-        distinct = {(model.config, model.bits): model for model in reversed(self._models)}
+        models = [node for node in nodes if can_time and isinstance(node, LoadedModel)]
+        self._models = [ModelTiming.of(model) for model in models]  # These outlive the weights.
+        distinct = {(model.config, model.bits): model for model in reversed(models)}
         timed = {key: timing_cache.timed_passes(model) for key, model in distinct.items()}
         self.timing = ModelTiming.of(target)._replace(timed=timed)
 

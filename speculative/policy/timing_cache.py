@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from speculative.cost_model.passes import PassTimes, time_passes
+from speculative.cost_model.passes import ModelTiming, PassTimes, time_passes
 from speculative.hardware import host
 from speculative.io import cache, progress
 from speculative.kernels import Backend
@@ -32,7 +32,7 @@ def timed_passes(model: LoadedModel) -> PassTimes:
     return from_first_host(passes)
 
 
-def forget_passes(model: LoadedModel) -> None:
+def forget_passes(model: ModelTiming) -> None:
     with cache.if_writable():
         _path(model.backend, model.config, model.bits).unlink(missing_ok=True)
 
