@@ -7,10 +7,10 @@ import pytest
 
 import speculative
 from speculative import Error
-from speculative.cost_model.passes import ModelTiming
+from speculative.cost_model.passes import ModelTiming, PassTimes
 from speculative.decoding.costs import Costs, PassTime
 from speculative.decoding.rules import Rules
-from speculative.drafters.config import DraftEstimate
+from speculative.drafters.config import DraftEstimate, costs_against
 from speculative.drafters.external import ExternalDraftConfig
 from speculative.kernels import NativeBackend
 from speculative.loading import placement
@@ -18,8 +18,9 @@ from speculative.loading.names import open_checkpoint
 from speculative.loading.target import Target
 from speculative.options import Options
 from speculative.policy import defaults
+from speculative.policy.planner import Planner
 from speculative.policy.policy import Policy
-from speculative.policy.strategies import expected_speedup
+from speculative.policy.strategies import Workload, expected_speedup
 from tests import tiny
 
 SAMPLED = {"max_new_tokens": 20, "temperature": 1.0, "seed": 3, "batch_size": 4}
@@ -172,3 +173,19 @@ def test_a_native_draft_is_counted_in_int8_whatever_the_target_s_dtype(folders):
         backend = NativeBackend(dtype=dtype)
         alone, pair = (placement.weight_bytes(config, d, backend) for d in ([], [config]))
         assert pair - alone >= sum(math.prod(p.shape) for p in config.parameters.values())
+
+
+def test_a_verifier_that_works_on_every_slot_gets_few_spare_ones():
+    sibling = defaults.open_sibling(Target(open_checkpoint("t5_large"), None), fetch=False)
+    planner = Planner([sibling], True, timing_of("t5_large"), print)
+    coupled, token = (
+        planner.first_guess(Options(temperature=1, verifier=name), Workload(1, 1)).gamma
+        for name in ("coupled", "token")
+    )
+    assert token < coupled <= 23
+
+
+def test_a_padding_that_was_timed_as_free_does_not_give_the_widest_chain():
+    timing = timing_of("t5_large")
+    timing = timing._replace(timed={(timing.config, 16): PassTimes(timing.decoding, 0.0)})
+    assert costs_against(timing, 0.06).first_gamma(1) < 64

@@ -24,6 +24,7 @@ _TIMED_TOKENS = (1, 2, 4, 8, 16, 64)  # Past the last, each further token costs 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 9
 # A pass's time for each token falls as tokens are added. A rise by this factor was other work.
 _DISTURBED_RISE = 1.1
+_LEAST_PADDING = 0.5  # Of the guess. T5-large's was timed at 0.8 of it, on an idle Zen 5.
 
 # The slots, how many of them are used, and the passes. With no pass, only the call is timed.
 Case: TypeAlias = tuple[int, int, int]
@@ -105,8 +106,10 @@ class ModelTiming(NamedTuple):
         profile = self.backend.profile
         if not profile.skips_unused:
             return None
+        guess = self.config.vocab_size * profile.logit_seconds / 3
         passes = self.timed.get((self.config, self.bits))
-        return passes.padding if passes else self.config.vocab_size * profile.logit_seconds / 3
+        # It is timed as a small difference, which other work on the machine can wipe out.
+        return max(passes.padding, _LEAST_PADDING * guess) if passes else guess
 
     @property
     def prefill(self) -> float:

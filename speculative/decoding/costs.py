@@ -17,7 +17,7 @@ DEFAULT_ALPHA = 0.75  # The paper's, for translation with T5-small.
 GAMMAS = (1, 2, 3, 4, 5, 7, 11, 15, 23, 31, 47, 64)
 # Where unused slots are nearly free, a chain has room for so many times its best length, and for
 # more while the padding stays under this share of a block.
-_SPARE_FACTOR, _PADDING_SHARE = 1.5, 0.03
+_SPARE_FACTOR, _PADDING_SHARE = 1.5, 0.01
 _PASS_TOKENS = np.float32(2) ** np.arange(21, dtype=np.float32)
 
 

@@ -10,7 +10,7 @@ from speculative.decoding import pacing, rows
 from speculative.decoding.costs import Costs
 from speculative.decoding.protocols import Context, Draw, Proposal, is_on_gpu
 from speculative.decoding.rules import Rules
-from speculative.decoding.sampling import argmax, resize_logits
+from speculative.decoding.sampling import argmax, resize_logits, uncoupled_confidence
 from speculative.decoding.state import DecodeState, RandomStream
 
 
@@ -38,8 +38,11 @@ def context_for(
     ) -> Draw:
         logits = processed(logits, i, drafted)
         scores = perturbed(logits, i)
-        confidence = sampling.confidence(scores, sharpness)
-        return Draw(argmax(scores), sampling.distribution(logits), confidence)
+        token = argmax(scores)
+        q = sampling.distribution(logits)
+        if rules.verifier is None or sampling.greedy:
+            return Draw(token, q, sampling.confidence(scores, sharpness))
+        return Draw(token, q, uncoupled_confidence(rows.take(q, token), sharpness))
 
     return Context(
         tokens=state.tokens,

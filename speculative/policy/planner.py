@@ -22,6 +22,9 @@ from speculative.policy.strategies import (
 
 _MIN_BEAM_SPEEDUP = 1.1  # The least expected gain for a default draft. Beams' estimates are coarse.
 _OPTIMISTIC_ALPHA = 0.95  # A draft that the user named is left out only if it loses even at this α.
+# A verifier that compares p and q does so in unused slots too, which then cost so many times as
+# much. For T5-large on a Zen 5, it adds about 70 µs to the pass's 26.
+_COMPARED_PADDING = 4
 
 
 class Planner:
@@ -123,6 +126,8 @@ class Planner:
         if costs.skips_unused and not (self._is_default or costs.c or costs.block_cost):
             # Whoever names `copy` expects long copies.
             costs = costs.replace(alpha=_OPTIMISTIC_ALPHA)
+        if costs.padding is not None and options.temperature and options.depends_on_draft:
+            costs = costs.replace(padding=_COMPARED_PADDING * costs.padding)
         first = costs.first_gamma(size)
         # Where unused slots are skipped, the loop's own pacing makes a narrower program needless.
         others = (g for g in costs.gammas if g > first or (g < first and not costs.skips_unused))

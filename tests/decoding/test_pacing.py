@@ -59,3 +59,10 @@ def test_a_block_cost_is_paid_once_however_many_tokens_are_drafted():
 def test_blocks_narrow_as_the_batch_grows():
     widths = [toy.costs(0.06, 9, skips_unused=False).first_gamma(batch) for batch in (1, 2, 64)]
     assert widths[0] > widths[1] > widths[2]
+
+
+def test_a_verifier_with_noise_of_its_own_drafts_on_through_an_open_choice():
+    """Two equal models always agree, though none of their eight tokens has a lead."""
+    even = toy.constant([0, 0, *[1 / 8] * 8])
+    paced = ADAPTIVE | {"costs": toy.costs(0.12, free_rows=1e4)}
+    assert toy.decode(even, even, rows=64, blocks=1, temperature=1, **paced).drafted.min() >= 2
