@@ -63,6 +63,7 @@ setup(
         "regex>=2024.4",
         "sacrebleu>=2.0",
         "safetensors>=0.8",
+        "scipy",
         "sentencepiece>=0.2",
         "tensorstore>=0.1.87",
         "tokenizers>=0.23",
@@ -95,7 +96,6 @@ setup(
             "pytest",
             "pytest-xdist",
             "ruff",
-            "scipy",
         ],
     },
     entry_points={

@@ -138,7 +138,7 @@ def from_function(
         if value.ndim:
             return intervals.mean(value)
         others = [float(scores[name]) for scores in resampled() if name in scores]
-        return intervals.from_resampled(float(value), others)
+        return intervals.from_resampled(float(value), others, len(targets))
 
     return _as_json({name: estimate(name, v) for name, v in call(range(len(targets))).items()})
 

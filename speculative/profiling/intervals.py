@@ -1,4 +1,4 @@
-"""95% confidence intervals, by the percentile bootstrap."""
+"""95% confidence intervals, by the expanded percentile bootstrap (Hesterberg, 2015)."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 MIN_SAMPLES = 10  # Resampling fewer gives intervals that are far too narrow.
 _RESAMPLES = 1000  # As in sacreBLEU.
-_PERCENTILES = (2.5, 97.5)
+_TAIL = 0.025
 
 
 class Estimate(NamedTuple):
@@ -33,10 +33,18 @@ def resamples(size: int, count: int = _RESAMPLES) -> Iterator[np.ndarray]:
     return (random.integers(size, size=size) for _ in range(count if size >= MIN_SAMPLES else 0))
 
 
-def from_resampled(value: float, resampled: Sequence[float]) -> Estimate:
+def from_resampled(value: float, resampled: Sequence[float], size: int) -> Estimate:
+    """`size` is that of each resample.
+
+    The plain percentiles cover only about 90% with ten rows, so these are as far out as Student's
+    t would put the ends.
+    """
     if not resampled:
         return Estimate(float(value), None)
-    low, high = np.percentile(resampled, _PERCENTILES)
+    from scipy import special
+
+    tail = special.ndtr(np.sqrt(size / (size - 1)) * special.stdtrit(size - 1, _TAIL))
+    low, high = np.quantile(resampled, (tail, 1 - tail))
     return Estimate(float(value), (float(low), float(high)))
 
 
@@ -44,7 +52,17 @@ def estimate(rows: ArrayLike, statistic: Callable[..., float]) -> Estimate:
     """A statistic of the columns' sums, and its interval from resampling the rows."""
     table = np.asarray(rows, float)
     resampled = [statistic(*table[drawn].sum(0)) for drawn in resamples(len(table))]
-    return from_resampled(statistic(*table.sum(0)), resampled)
+    return from_resampled(statistic(*table.sum(0)), resampled, len(table))
+
+
+def difference(rows: ArrayLike, baseline: ArrayLike, statistic: Callable[..., float]) -> Estimate:
+    """The statistic of `rows` less that of `baseline`.
+
+    Rows in the same place are resampled together, so that what they have in common cancels.
+    """
+    width = np.shape(rows)[1]
+    pairs = np.hstack([np.asarray(rows), np.asarray(baseline)])
+    return estimate(pairs, lambda *sums: statistic(*sums[:width]) - statistic(*sums[width:]))
 
 
 def mean(values: ArrayLike) -> Estimate:
