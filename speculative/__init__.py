@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from speculative.drafters.copy import CopyDrafter
     from speculative.drafters.model import ModelDrafter
     from speculative.drafters.random import RandomDrafter
+    from speculative.evaluation.pipeline import evaluate
     from speculative.exactness import check_exactness
     from speculative.functional import Decoded, decode
     from speculative.generator import Generator, load
@@ -24,7 +25,7 @@ __version__ = "0.3.0"
 __all__ = [
     "Cascade", "CausalModel", "Context", "CopyDrafter", "Decoded", "Drafter", "Error",
     "Generator", "History", "Inputs", "Model", "ModelDrafter", "Proposal", "RandomDrafter",
-    "Result", "Score", "check_exactness", "decode", "distill", "load", "theory",
+    "Result", "Score", "check_exactness", "decode", "distill", "evaluate", "load", "theory",
 ]  # fmt: skip
 
 # These import JAX, so they are loaded on first use.
@@ -37,6 +38,7 @@ _NAMES_IN = {
     "drafters.copy": ("CopyDrafter",),
     "drafters.model": ("ModelDrafter",),
     "drafters.random": ("RandomDrafter",),
+    "evaluation.pipeline": ("evaluate",),
     "exactness": ("check_exactness",),
     "functional": ("Decoded", "decode"),
     "generator": ("Generator", "load"),

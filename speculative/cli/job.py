@@ -14,6 +14,7 @@ from speculative.io import progress
 from speculative.io.inputs import Row
 from speculative.io.storage import is_remote
 from speculative.options import LoadOptions, Options
+from speculative.runs.identity import open_pinned, run_identity
 
 if TYPE_CHECKING:
     from speculative.engine.request import Request
@@ -62,7 +63,7 @@ def run(arguments: flags.Arguments, calls: settings.Calls, single_host: bool) ->
             arguments, given.get("chat", False), keep_bad_rows=True, answers_rows=True,
             version=version,
         )  # fmt: skip
-        target, load = settings.open_pinned(calls["load"], file.revision_of)
+        target, load = open_pinned(calls["load"], file.revision_of)
         row_options = RowOptions(target, given, seed=0, **resuming.kept_defaults(file.manifest))
         options = row_options.common
         _resume(file, arguments, source, target, load, options)
@@ -93,7 +94,7 @@ def _resume(
     from speculative.runs import provenance, resuming
 
     models = provenance.of_model(load["target"], *target)
-    identity = settings.run_identity(load, options)
+    identity = run_identity(load, options, settings.origin({}).as_typed)
     identity |= {name: arguments.flags.get(name) for name in _INPUT_FLAGS}
     identity |= resuming.input_setting(resuming.input_version(file.manifest))
     if options.chat and target.tokenizer:

@@ -10,7 +10,7 @@ Run it again to resume. Table 1 and Figures 2 to 4 need no model. For example:
 import dataclasses
 from typing import TYPE_CHECKING, Any
 
-from speculative.cli import flags, hosts
+from speculative.cli import flags, hosts, settings
 from speculative.errors import Error, logger, require_extra
 from speculative.options import LoadOptions
 from speculative.options.validation import require, require_choice, require_whole, suggestion
@@ -27,6 +27,7 @@ from speculative.reproduction.setting import (
 
 if TYPE_CHECKING:
     from speculative.reproduction.experiments import Experiments
+    from speculative.runs.replay import Origin
     from speculative.runs.run_folder import RunFolder
 
 FLAGS = (
@@ -47,11 +48,17 @@ FLAGS = (
     flags.whole("articles", "Articles timed for each row of Table 2. Default: by the scale."),
     *flags.HARDWARE,
     *hosts.FLAGS,
+    *flags.GIN,
 )
 
 
 def run(arguments: flags.Arguments) -> None:
-    given = arguments.flags
+    calls = settings.read(arguments, needs_target=False)
+    for name in calls["generate"]:
+        raise Error(f"reproduce decodes as the paper did; leave generate.{name} out.")
+    given = arguments.flags | calls["load"]
+    if "draft" in given and type(given["draft"]) not in (list, tuple):
+        given["draft"] = [given["draft"]]
     for name in arguments.texts:
         if name not in ITEMS:
             raise Error(f"The paper has no {name}; {suggestion(name, ITEMS)}")
@@ -62,7 +69,7 @@ def run(arguments: flags.Arguments) -> None:
     for name in given.keys() & {"alpha_tokens", "sentences", "articles"}:
         require_whole(name, given[name], 1)
     drafts = given.get("draft", [])
-    if "none" in (*drafts, given.get("lm_draft"), *given.get("chat_draft", [])):
+    if None in drafts or "none" in (*drafts, given.get("lm_draft"), *given.get("chat_draft", [])):
         raise Error("The tables measure drafts, so none cannot be one; name a model.")
     planned = {measurement for name in names for measurement in ITEMS[name].measurements}
     if not _is_only_beyond(planned):
@@ -81,7 +88,7 @@ def run(arguments: flags.Arguments) -> None:
     from speculative.runs.run_folder import RunFolder
 
     with RunFolder(given["output_dir"], LOG) as folder:
-        experiments = _resume(given, folder, planned) if planned else None
+        experiments = _resume(given, settings.origin(calls), folder, planned) if planned else None
         for name in names:
             report.make(name, experiments, folder)
             folder.write("report.html", report.page(folder.folder))
@@ -93,20 +100,32 @@ def _is_only_beyond(planned: set[Measurement]) -> bool:
     return all(measurement.kind == "methods" for measurement in planned)
 
 
-def _resume(given: dict[str, Any], folder: "RunFolder", planned: set[Measurement]) -> "Experiments":
+def _resume(
+    given: dict[str, Any], origin: "Origin", folder: "RunFolder", planned: set[Measurement]
+) -> "Experiments":
     import jax
 
     from speculative.drafters.registry import pinned_draft
     from speculative.loading.names import pinned
     from speculative.reproduction import report
     from speculative.reproduction.experiments import Experiments, LoggedPiece
-    from speculative.reproduction.loader import Loader
+    from speculative.reproduction.loader import Loader, OwnDraft
     from speculative.runs import provenance
+    from speculative.runs.draft_names import with_names
 
+    drafts = [*given.get("draft", ())]
+    named = with_names(drafts)
+    own = {
+        config.name: OwnDraft(config, draft, origin.own_lines)
+        for config, draft in zip(named, drafts, strict=True)
+        if not isinstance(config, str)
+    }
     usual = SCALES[given.get("scale", "paper" if jax.default_backend() == "tpu" else "laptop")]
     changes: dict[str, Any] = {name: given[name] for name in vars(usual) if name in given}
     for name, value in changes.items():
-        if name in ("draft", "chat_draft"):
+        if name == "draft":
+            changes[name] = tuple(pinned_draft(d) if isinstance(d, str) else d.name for d in named)
+        elif name == "chat_draft":
             changes[name] = tuple(map(pinned_draft, value))
         elif name.endswith(("target", "draft")):  # These take words such as none too.
             changes[name] = pinned_draft(value)
@@ -114,7 +133,7 @@ def _resume(given: dict[str, Any], folder: "RunFolder", planned: set[Measurement
     vocabulary = pinned(given.get("vocabulary"))
     revision = given.get("revision") or folder.revision_of(scale.target)
     loading = LoadOptions.among(given | {"vocabulary": vocabulary, "revision": revision})
-    loader = Loader(scale, given, loading)
+    loader = Loader(scale, given, loading, own)
     # Sample sizes may change between runs: more pieces are measured, or fewer are used.
     identity = {name: getattr(scale, name) for name in ("target", "draft", "lm_target", "lm_draft")}
     identity |= {flag.name: given.get(flag.name) for flag in flags.HARDWARE}
@@ -124,6 +143,8 @@ def _resume(given: dict[str, Any], folder: "RunFolder", planned: set[Measurement
         identity["draft"] = folder.read_manifest().get("settings", {}).get("draft", first)
     models = loader.fingerprints(planned)
     records = folder.resume(identity | {"vocabulary": vocabulary}, {}, models, LoggedPiece)
+    if code := provenance.code_of({"draft": drafts}):
+        folder.update_manifest(code=folder.manifest.get("code", {}) | code)
     experiments = Experiments(loader, folder, records, planned)
     hardware = {flag.name: given[flag.name] for flag in flags.HARDWARE if flag.name in given}
     about = {"device": provenance.device_name()} | hardware | provenance.versions()

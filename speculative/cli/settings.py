@@ -1,13 +1,11 @@
 """Merges gin and flags. Gin's names are `load.*`, `generate.*` and `evaluate.*`."""
 
 import ast
-import dataclasses
 import io
 import logging
 import os
 import re
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +16,9 @@ from speculative.errors import Error, first_line
 from speculative.io.storage import is_remote, read_file
 from speculative.options import DECLARATIONS, LoadOptions, Options
 from speculative.options.validation import parse_literal, suggestion
+from speculative.runs import replay
+from speculative.runs.identity import LOAD_DEFAULTS
+from speculative.runs.replay import Calls, Origin, is_literal
 
 if TYPE_CHECKING:
     from speculative.loading.target import Target
@@ -26,7 +27,6 @@ _PACKAGE = Path(__file__).parents[1]
 # A wheel has the configs inside the package, and a checkout beside it.
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
-LOAD_DEFAULTS = {"target": None, "draft": "auto"} | dataclasses.asdict(LoadOptions())
 _KEYWORDS = {
     "load": tuple(LOAD_DEFAULTS),
     "generate": tuple(DECLARATIONS),
@@ -38,13 +38,11 @@ _KEYWORDS = {
 }  # fmt: skip
 for _name in _KEYWORDS:
     gin.register(_name, module="speculative")(lambda **keywords: None)
-_CHECKPOINT_LENGTHS = ("max_length", "min_length")  # Only a generation config sets these.
 _INCLUDE = re.compile(r"""^(include\s+)(['"])(.+?)\2""", re.MULTILINE)
 
-Calls = dict[str, dict[str, Any]]  # Keywords, by the name of the call that takes them.
 
-
-def read(arguments: Arguments) -> Calls:
+@replay.importing()
+def read(arguments: Arguments, needs_target: bool = True) -> Calls:
     """Only what was given, by a flag or else by gin."""
     literals = {name for name, option in DECLARATIONS.items() if option.domain.flag == "literal"}
     flags = {k: parse_literal(v) if k in literals else v for k, v in arguments.flags.items()}
@@ -58,9 +56,10 @@ def read(arguments: Arguments) -> Calls:
         calls["load"].pop("revision", None)  # Gin's revision is for another target.
     if flags.get("lenience", 1) != 1 and "verifier" not in flags:
         calls["generate"].pop("verifier", None)  # --lenience implies the token verifier.
+    calls = replay.with_stored_objects(calls)
     Options.check_given(calls["generate"])
     LoadOptions.among(calls["load"])
-    if "target" not in calls["load"]:
+    if needs_target and "target" not in calls["load"]:
         raise Error("No target was named; add --target google-t5/t5-small, or a gin_file.")
     return calls
 
@@ -71,50 +70,28 @@ def open_target(load: dict[str, Any]) -> "Target":
     return Target.open(load["target"], LoadOptions.among(load))
 
 
-def open_pinned(
-    load: dict[str, Any], revision_of: Callable[[str], str | None]
-) -> tuple["Target", dict[str, Any]]:
-    """For a run that may resume: also gives all of `load`'s keywords, with no moving names."""
-    from speculative.drafters.registry import pinned_draft
-    from speculative.kernels import default_dtype
-    from speculative.loading.names import pinned
+def origin(calls: Calls) -> Origin:
+    """How the gin config that `read` parsed made the user's own objects among `calls`."""
+    references: dict[int, str] = {}
 
-    load = LOAD_DEFAULTS | load
-    load |= {name: pinned(load[name]) for name in ("target", "vocabulary")}
-    load["draft"] = pinned_draft(load["draft"])
-    load["dtype"] = load["dtype"] or default_dtype()  # A run may resume on other hardware.
-    target = open_target(load | {"revision": load["revision"] or revision_of(load["target"])})
-    return target, load | {"revision": target.checkpoint.revision}
+    def note(value: object, written: object) -> None:
+        if isinstance(written, gin.config.ConfigurableReference):
+            if repr(written).startswith("%"):
+                note(value, gin.query_parameter(repr(written)))
+            else:
+                references[id(value)] = repr(written)
+        elif isinstance(written, list | tuple) and isinstance(value, list | tuple):
+            for pair in zip(value, written, strict=False):
+                note(*pair)
 
-
-def run_identity(load: dict[str, Any], options: Options) -> dict[str, Any]:
-    """The settings as plain values. A user's object is represented by its gin lines."""
-    values = load | options.keywords
-    del values["revision"]  # The target's fingerprint holds the revision.
-    values |= {name: getattr(options.inherited, name) or None for name in _CHECKPOINT_LENGTHS}
-    return {name: value if _is_literal(value) else _user_lines() for name, value in values.items()}
-
-
-def to_gin(calls: Calls) -> str:
-    """A config that gives these settings with no other file."""
-    values = {f"{call}.{name}": value for call in calls for name, value in calls[call].items()}
-    literal = [f"{name} = {value!r}" for name, value in values.items() if _is_literal(value)]
-    return "\n".join([*(_user_lines() if len(literal) < len(values) else ()), *literal, ""])
-
-
-def _is_literal(value: object) -> bool:
-    if isinstance(value, dict):
-        return _is_literal([*value, *value.values()])
-    if isinstance(value, list | tuple):
-        return all(map(_is_literal, value))
-    return isinstance(value, str | int | float | None)
-
-
-def _user_lines() -> list[str]:
-    """The user's imports and bindings, and the references to their own objects."""
+    for call, keywords in calls.items():
+        bound = gin.get_bindings(f"speculative.{call}", resolve_references=False)
+        for name in keywords.keys() & bound.keys():
+            if not is_literal(keywords[name]):  # Otherwise a flag may have replaced gin's value.
+                note(keywords[name], bound[name])
     lines = gin.config_str(max_line_length=10**6).splitlines()
     built_in = re.compile(rf"#|$|(speculative\.)?({'|'.join(_KEYWORDS)})\.(?!\w+ = .*@)")
-    return [line for line in lines if not built_in.match(line)]
+    return Origin([line for line in lines if not built_in.match(line)], references)
 
 
 def _read_gin(files: list[str], bindings: list[str]) -> dict[str, dict[str, Any]]:
@@ -167,7 +144,8 @@ def _open_url(url: str) -> io.StringIO:
     content = read_file(path)
     if content is None:
         raise FileNotFoundError(f"There is no file {path}")
-    file = io.StringIO(_include_urls(content.decode("utf-8-sig")), newline=None)
+    config = replay.add_import_paths(content.decode("utf-8-sig"))
+    file = io.StringIO(_include_urls(config), newline=None)
     file.name = path  # For gin's messages.
     return file
 

@@ -19,6 +19,7 @@ from speculative.errors import Error, logger
 from speculative.io.storage import write_file
 from speculative.options import MAX_GAMMA, ONE_SEQUENCE, LoadOptions, Options
 from speculative.options.validation import require, require_choice, require_whole
+from speculative.runs import replay
 
 if TYPE_CHECKING:
     from speculative.loading.target import Target
@@ -61,17 +62,22 @@ def run(arguments: flags.Arguments) -> None:
     require_whole("repeats", repeats, 1)
     output = flags.output_path(arguments, default="tuned.gin")
     table, chart = (_report_path(arguments, flag) for flag in _EXTENSIONS)
+    origin = settings.origin(calls)
     drafts = load.pop("draft", "auto")
-    drafts = list(dict.fromkeys(drafts)) if isinstance(drafts, list) else [drafts]
-    if not all(isinstance(draft, str) and draft != "none" for draft in drafts):
-        raise Error("tune needs drafts by name; give a model, self, copy or an n-gram file.")
+    drafts = list(drafts) if type(drafts) in (list, tuple) else [drafts]
+    if not drafts or any(draft is None or draft == "none" for draft in drafts):
+        raise Error("tune always times plain decoding; give a draft to compare with it.")
     chat = bool(keywords.get("chat"))
     source = open_inputs(dataclasses.replace(arguments, flags={"limit": 16} | given), chat)
 
     from speculative.profiling import tuning_report
     from speculative.profiling.tuning import load_candidates, tune
+    from speculative.runs.draft_names import with_names
     from speculative.text.chat import as_question
 
+    named = with_names(drafts)
+    pairs = zip(named, drafts, strict=True)
+    objects = {config.name: draft for config, draft in pairs if not isinstance(config, str)}
     target = settings.open_target(load)
     resolved = [_options(target, sweep) for sweep in sweeps]
     source.refuse_long_inputs(target, resolved[0][0])
@@ -79,18 +85,18 @@ def run(arguments: flags.Arguments) -> None:
     if not inputs:
         raise Error("There is no text to tune on; give input a file with at least one line.")
     trials = []
-    for generator in load_candidates(target, drafts, LoadOptions.among(load)):
+    for generator in load_candidates(target, list(dict.fromkeys(named)), LoadOptions.among(load)):
         for sweep in resolved:
             trials += (latest := tune(generator, inputs, sweep, repeats))
             print(*tuning_report.lines(latest), "", sep="\n", flush=True)
             # The files are rewritten each time, so that an interruption keeps what was measured.
             winner = tuning_report.ranked(trials, resolved[0][0].temperature)[0]
-            draft = winner.draft
+            draft = objects.get(winner.draft, winner.draft)
             best = winner.options
             if winner.speedup.value <= 1:
                 draft = "none"
                 best = dataclasses.replace(best, gamma=0)
-            write_file(output, _gin(load | {"draft": draft}, sweeps[0][0], best))
+            _write_gin(output, load | {"draft": draft}, sweeps[0][0], best, origin)
             if table:
                 tuning_report.write_table(trials, table)
             if chart:
@@ -136,12 +142,16 @@ def _report_path(arguments: flags.Arguments, flag: str) -> Path | None:
     return path
 
 
-def _gin(load: Keywords, given: Keywords, best: Options) -> str:
+def _write_gin(
+    output: Path, load: Keywords, given: Keywords, best: Options, origin: replay.Origin
+) -> None:
     """The winner, with the settings that it was measured under."""
     chosen = given | {"verifier": best.verifier, "gamma": best.gamma}
     if best.inherited.has_beams:
         chosen |= ONE_SEQUENCE
     generate = {k: v for k, v in chosen.items() if k != "verifier" or v is not None}
-    return "# Written by `speculative tune`.\n" + settings.to_gin(
-        {"load": load, "generate": generate}
-    )
+    calls = {"load": load, "generate": generate}
+    text, pickles = replay.to_gin(calls, origin, prefix=f"{output.absolute()}.")
+    for name, content in pickles.items():
+        write_file(f"{output}.{name}", content)
+    write_file(output, f"# Written by `speculative tune`.\n{text}")

@@ -1,12 +1,12 @@
-"""Decodes a dataset plainly and speculatively, a batch at a time, and computes metrics.json."""
+"""Decodes a dataset plainly and with each draft, a batch at a time, and computes metrics.json."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import pydantic
 
 from speculative import theory
-from speculative.drafters.registry import draft_configs
+from speculative.drafters.registry import Draft, draft_configs
 from speculative.engine.request import Prompt
 from speculative.errors import Error, logger
 from speculative.evaluation import figures, spec_bench
@@ -17,14 +17,20 @@ from speculative.io import progress
 from speculative.loading.target import Target
 from speculative.options import LoadOptions, Options
 from speculative.profiling import intervals
-from speculative.profiling.alpha import estimate_alpha
+from speculative.profiling.alpha import alpha_rows
 from speculative.profiling.measures import measure_costs
 from speculative.results import Result
 from speculative.runs import provenance
+from speculative.runs.draft_names import with_names
 from speculative.runs.resuming import Count, Json, NonNegative, Positive
 from speculative.runs.run_folder import RunFolder
 
 Turn = tuple[Prompt, Result]
+Played = dict[int, list[Turn]]  # By the example's index.
+
+# Fields that a line of predictions.jsonl holds only once, however many drafts there are.
+_OF_THE_EXAMPLE = ("line", "group", "kept", "reference", "references", "input_tokens")
+_OF_THE_RUN = ("versions", "hardware", "models", "drafts")  # At the top of metrics.json.
 
 
 class Prediction(pydantic.BaseModel):
@@ -41,93 +47,132 @@ class Prediction(pydantic.BaseModel):
     accepted_lengths: list[Count] = []
     accepted_by_position: list[Count] = []
     reached_by_position: list[Count] = []
+    other_drafts: "list[Prediction]" = []
 
 
-class ModelMetrics(pydantic.BaseModel):
-    """The fields of metrics.json that need loaded models. A finished run reuses them."""
+class DraftMetrics(pydantic.BaseModel):
+    """A draft's figures that need loaded models. A finished run reuses them."""
 
     alpha: NonNegative | None
+    alpha_interval: tuple[float, float] | None = None
     alpha_tokens: Count | None
     c: NonNegative | None
     expected_speedup: NonNegative | None
+    draft: object = None
+
+
+class LaterDraftMetrics(DraftMetrics):
+    alpha_difference: float | None = None
+    alpha_difference_interval: tuple[float, float] | None = None
+
+
+class StoredMetrics(DraftMetrics):
+    """The first draft's figures are also at the top level, where earlier releases had them."""
+
     versions: dict
     hardware: dict
-    alpha_interval: object = None
-    draft: object = None
+    drafts: list[LaterDraftMetrics] = []
 
 
 class Evaluator:
     def __init__(
-        self, folder: RunFolder, dataset: Dataset, options: Options, records: list[Json]
+        self,
+        folder: RunFolder,
+        dataset: Dataset,
+        options: Options,
+        drafts: Sequence[Draft],
+        records: list[Json],
     ) -> None:
         """`records` are the predictions that the folder already holds."""
-        if [record["index"] for record in records] != list(range(len(records))):
+        indices = [[each["index"] for each in _by_draft(record)] for record in records]
+        if indices != [[index] * len(drafts) for index in range(len(records))]:
             raise Error(f"{folder.folder}/predictions.jsonl was edited; name another output_dir.")
         self._folder = folder
         self._dataset = dataset
         self._options = options
+        self._drafts = with_names(drafts)
         self._records = records
         self._prompts = dataset.prompts
         self._batch_size = options.batch_size or 1
 
-    def run(self, target: Target, load: Json, gin_config: str, metrics: Sequence[Metric]) -> Json:
+    def run(
+        self,
+        target: Target,
+        loading: LoadOptions,
+        write_config: Callable[[], None],
+        metrics: Sequence[Metric],
+    ) -> Json:
         """Logs the missing predictions, and returns the content of metrics.json."""
         folder = self._folder
-        draft = load["draft"]
-        if draft == "auto":  # A run keeps the draft that `auto` first chose.
-            draft = folder.manifest.get("draft", draft)
-        if configs := draft_configs(draft, target):
-            (draft,) = configs
-            folder.require_models(draft.fingerprints())
+        drafts = [self._checked(draft, target) for draft in self._drafts]
         missing = len(self._prompts) - len(self._records)
-        if not missing and (stored := folder.read_json("metrics.json", ModelMetrics)):
-            return self._summarize(metrics, stored)
+        if not missing and (stored := folder.read_json("metrics.json", StoredMetrics)):
+            measured = [stored, *stored.get("drafts", [])[1:]]
+            if len(measured) == len(drafts):
+                return self._summarize(metrics, measured, stored)
 
-        (generator,) = load_generators(target, [draft], LoadOptions.among(load))
-        if draft == "auto":  # One draft serves every batch, so that α and the timings describe it.
-            first = generator.first_batch(self._prompts[: self._batch_size], self._options)
-            generator = generator.with_draft(first.draft)
-            folder.require_models(provenance.of_drafts(generator.policy.drafts))
-        folder.update_manifest(draft=generator.draft_name)
-        logger.info("Draft: %s.", generator.draft_name)
+        generators = list(load_generators(target, drafts, loading))
+        for number, generator in enumerate(generators):
+            if drafts[number] == "auto":
+                # One draft serves every batch, so that α and the timings describe it.
+                first = generator.first_batch(self._prompts[: self._batch_size], self._options)
+                generators[number] = generator.with_draft(first.draft)
+                folder.require_models(provenance.of_drafts(generators[number].policy.drafts))
+            if len(drafts) == 1 or drafts[number] == "auto":
+                folder.update_manifest(draft=generators[number].draft_name)
+            logger.info("Draft: %s.", generators[number].draft_name)
         with progress.bar("Decoding", missing) as advance:
-            for batch in self._predict(generator, len(self._records)):
+            for batch in self._predict(generators, len(self._records)):
                 if not self._records:
-                    folder.write("config.gin", gin_config)
+                    write_config()
                 folder.append(batch)
                 self._records += batch
                 advance(len(batch))
-        about = {"versions": provenance.versions(), "hardware": provenance.hardware(generator)}
-        measured = self._profile(generator) | about | {"draft": generator.draft_name}
-        return self._summarize(metrics, measured)
+        about = {"versions": provenance.versions(), "hardware": provenance.hardware(generators[0])}
+        return self._summarize(metrics, self._profile(generators), about)
 
-    def _predict(self, generator: Generator, done: int) -> Iterator[list[Json]]:
+    def _checked(self, draft: Draft, target: Target) -> Draft:
+        """Refuses a draft whose files have changed. A run keeps the one that `auto` first chose."""
+        if draft == "auto":
+            draft = self._folder.manifest.get("draft", draft)
+        if not (configs := draft_configs(draft, target)):
+            return draft
+        self._folder.require_models(provenance.of_drafts(configs))
+        return configs[0]
+
+    def _predict(self, generators: Sequence[Generator], done: int) -> Iterator[list[Json]]:
         """The records after the first `done`. Batches are the same wherever a run resumes."""
         size = self._batch_size
-        gamma = self._options.gamma
-        outputs = generator.output_processor()
+        outputs = generators[0].output_processor()
+        plain = generators[0], 0
+        drafted = [(generator, self._options.gamma) for generator in generators]
+        variants = list(dict.fromkeys([plain, *drafted]))  # At γ = 0 there is only one.
 
-        def decode(batch: Sequence[Prompt], gamma: int | str) -> list[list[Turn]]:
-            """Each example's turns. A later turn follows the answers of this same decoding."""
+        def decode(batch: Sequence[Prompt], generator: Generator, gamma: int | str) -> Played:
+            """A later turn follows the answers of this same decoding."""
             options = dataclasses.replace(self._options, gamma=gamma)
-            played: dict[int, list[Turn]] = {prompt.index: [] for prompt in batch}
+            played: Played = {prompt.index: [] for prompt in batch}
             while batch:
                 for prompt, results in generator.results(batch, options, outputs):
                     played[prompt.index].append((prompt, results[0]))
                 batch = list(self._next_prompts(generator, played))
-            return list(played.values())
+            return played
 
         for first in range(done - done % size, len(self._prompts), size):
             batch = self._prompts[first : first + size]
-            # The order alternates, so that neither decode always finds the caches warm.
-            order = dict.fromkeys((gamma, 0) if first // size % 2 else (0, gamma))
-            decoded = {each: decode(batch, each) for each in order}
-            rows = zip(batch, decoded[gamma], decoded[0], strict=True)
-            yield [self._record(*turns) for prompt, *turns in rows if prompt.index >= done]
+            order = [variants[place] for place in balanced_order(len(variants), first // size)]
+            decoded = {variant: decode(batch, *variant) for variant in order}
+            yield [
+                self._line([decoded[each][index] for each in drafted], decoded[plain][index])
+                for index in range(max(first, done), first + len(batch))
+            ]
 
-    def _next_prompts(
-        self, generator: Generator, played: dict[int, list[Turn]]
-    ) -> Iterator[Prompt]:
+    def _line(self, drafted: Sequence[list[Turn]], plain: list[Turn]) -> Json:
+        first, *others = (self._record(turns, plain) for turns in drafted)
+        others = [{k: v for k, v in each.items() if k not in _OF_THE_EXAMPLE} for each in others]
+        return first | ({"other_drafts": others} if others else {})
+
+    def _next_prompts(self, generator: Generator, played: Played) -> Iterator[Prompt]:
         for index, turns in played.items():
             if len(turns) < len((example := self._dataset.examples[index]).turns):
                 answers = [result.text for _, result in turns]
@@ -158,58 +203,95 @@ class Evaluator:
             record["turns"] = [r.to_json() | {"input_tokens": each.tokens} for each, r in turns]
         return record
 
-    def _profile(self, generator: Generator) -> Json:
+    def _profile(self, generators: Sequence[Generator]) -> list[Json]:
         """α, c and the paper's expected speed-up, which cover neither plain decoding nor beams."""
         options = self._options
         prompts = self._prompts
-        if generator.drafter is None or options.gamma == 0 or options.num_beams > 1:
-            return {}
+        found: dict[Generator, Json] = {each: {"draft": each.draft_name} for each in generators}
+        drafting = [each for each in generators if each.drafter is not None]
+        if not drafting or options.gamma == 0 or options.num_beams > 1:
+            return list(found.values())
         longest = max(record["plain_length"] for record in self._records)
-        alpha, tokens = estimate_alpha(generator, prompts, options, longest)
-        c = measure_costs(generator, prompts[: self._batch_size], options, gammas=()).c
-        gamma = theory.optimal_gamma(alpha.value, c) if options.gamma == "auto" else options.gamma
-        speedup = float(theory.speedup(alpha.value, gamma, c))
-        return {
-            **alpha.as_json("alpha"),
-            "alpha_tokens": tokens,
-            "c": c,
-            "expected_speedup": speedup,
-        }
+        overlaps = alpha_rows(drafting, prompts, options, longest)
+        for generator, rows in zip(drafting, overlaps, strict=True):
+            alpha = intervals.estimate(rows, intervals.ratio)
+            c = measure_costs(generator, prompts[: self._batch_size], options, gammas=()).c
+            is_auto = options.gamma == "auto"
+            gamma = theory.optimal_gamma(alpha.value, c) if is_auto else options.gamma
+            found[generator] |= {
+                **alpha.as_json("alpha"),
+                "alpha_tokens": sum(positions for _, positions in rows),
+                "c": c,
+                "expected_speedup": float(theory.speedup(alpha.value, gamma, c)),
+            }
+            if drafting[0] is generators[0]:
+                difference = intervals.difference(rows, overlaps[0], intervals.ratio)
+                found[generator] |= difference.as_json("alpha_difference")
+        return list(found.values())
 
-    def _summarize(self, metrics: Sequence[Metric], measured: Json) -> Json:
-        records = self._records
+    def _summarize(self, metrics: Sequence[Metric], measured: Sequence[Json], about: Json) -> Json:
+        """`measured` has each draft's figures that need models, and `about` the set-up."""
         size = self._batch_size
-        if len(records[::size]) < intervals.MIN_SAMPLES:
-            unit = "inputs" if len(records) < intervals.MIN_SAMPLES else "batches, for the speed-up"
+        count = len(self._records)
+        if len(self._records[::size]) < intervals.MIN_SAMPLES:
+            unit = "inputs" if count < intervals.MIN_SAMPLES else "batches, for the speed-up"
             logger.info("Intervals need at least %d %s.", intervals.MIN_SAMPLES, unit)
-        groups: dict[str, list[Json]] = {}
-        for record, example in zip(records, self._dataset.examples, strict=True):
+        groups: dict[str, list[int]] = {}
+        for index, example in enumerate(self._dataset.examples):
             if example.group is not None:
-                groups.setdefault(example.group, []).append(record)
+                groups.setdefault(example.group, []).append(index)
         if len(groups) > 1 and size > 1:
             logger.warning("Groups that share a batch share its speed-up; use batch_size 1.")
-        about = {name: measured.get(name) for name in ModelMetrics.model_fields}
-        about["models"] = self._folder.manifest["models"]
-        if groups:
-            about["groups"] = {name: self._figures(rows, metrics) for name, rows in groups.items()}
-        return self._figures(records, metrics, **about)
+        set_up = {name: about[name] for name in ("versions", "hardware")}
+        set_up["models"] = self._folder.manifest["models"]
+        drafts = []
+        for number, found in enumerate(measured):
+            fields = (LaterDraftMetrics if number else DraftMetrics).model_fields
+            own = {name: found.get(name) for name in fields}
+            if groups:
+                own["groups"] = {
+                    g: self._figures(number, rows, metrics) for g, rows in groups.items()
+                }
+            drafts.append(self._figures(number, range(count), metrics, **own))
+        return drafts[0] | set_up | {"drafts": drafts}
 
-    def _figures(self, records: list[Json], metrics: Sequence[Metric], **about: object) -> Json:
+    def _figures(
+        self, number: int, indices: Sequence[int], metrics: Sequence[Metric], **about: object
+    ) -> Json:
+        """Of the draft with that number, on these examples."""
         dataset = self._dataset
-        if dataset.examples[0].turns:
-            speed = figures.spec_bench_speed(records)
-        else:
-            speed = figures.speed(records, self._batch_size)
+        size = self._batch_size
+        first = [self._records[index] for index in indices]
+        records = [_by_draft(line)[number] for line in first]
+        is_spec_bench = bool(dataset.examples[0].turns)
+        speed = figures.spec_bench_speed(records) if is_spec_bench else figures.speed(records, size)
         summary = speed | figures.totals(records) | figures.acceptance(records) | about
+        if number:
+            summary |= figures.differences(records, first, size, is_spec_bench)
         predictions = [record["text"] for record in records]
         references = [dataset.examples[record["index"]].references for record in records]
         scores: Json = dict(dataset.score(predictions)) if dataset.score else {}
         for metric in metrics:
             found = metric(references, predictions)
-            if twice := found.keys() & (summary | scores).keys():
+            if twice := found.keys() & {*summary, *scores, *_OF_THE_RUN}:
                 raise Error(f"Two metrics are named {min(twice)}; rename one, or leave it out.")
             scores |= found
         return scores | summary
+
+
+def balanced_order(count: int, batch: int) -> list[int]:
+    """The order of `count` decodings in that batch, by Williams's design.
+
+    Over the batches, each takes every place equally often, and follows each of the others equally
+    often. So none always finds the caches warm.
+    """
+    zigzag = [(place + 1) // 2 * (1 if place % 2 else -1) for place in range(count)]
+    order = [(batch + step) % count for step in zigzag]
+    return order[::-1] if count % 2 and batch // count % 2 else order
+
+
+def _by_draft(line: Json) -> list[Json]:
+    return [line, *line.get("other_drafts", ())]
 
 
 def _joined(results: Sequence[Result]) -> Result:

@@ -25,9 +25,8 @@ def block_counts(blocks: Sequence[Block]) -> Json:
 
 
 def totals(records: Sequence[Json]) -> Json:
-    calls = sum(record["target_calls"] for record in records)
     return {
-        "tokens_per_call": sum(len(record["tokens"]) for record in records) / calls,
+        **intervals.estimate(_calls(records), intervals.ratio).as_json("tokens_per_call"),
         "identical": sum(record["identical"] for record in records) / len(records),
         "examples": len(records),
     }
@@ -35,23 +34,32 @@ def totals(records: Sequence[Json]) -> Json:
 
 def speed(records: Sequence[Json], batch_size: int) -> Json:
     """A ratio of total throughputs. Batches are resampled, since their rows share a clock."""
-    batches = itertools.groupby(records, lambda record: record["index"] // batch_size)
-    by_batch = [_times(batch).sum(0) for _, batch in batches]
-    return intervals.estimate(by_batch, intervals.speedup).as_json("speedup")
+    return intervals.estimate(_by_batch(records, batch_size), intervals.speedup).as_json("speedup")
 
 
 def spec_bench_speed(records: Sequence[Json]) -> Json:
     """As in Spec-Bench's speed.py: a ratio of mean speeds, in which all questions weigh alike."""
-    times = _times(records)
-    speeds = times[:, ::2] / times[:, 1::2]
+    speeds = _speeds(records)
     ours, plain = speeds.mean(0).tolist()
-    counts = [(len(record["tokens"]), record["target_calls"]) for record in records]
     return {
-        **intervals.estimate(counts, intervals.ratio).as_json("mean_accepted_tokens"),
+        **intervals.estimate(_calls(records), intervals.ratio).as_json("mean_accepted_tokens"),
         **intervals.estimate(speeds, intervals.ratio).as_json("speedup"),
         "tokens_per_second": ours,
         "plain_tokens_per_second": plain,
     }
+
+
+def differences(
+    records: Sequence[Json], first: Sequence[Json], batch_size: int, is_spec_bench: bool
+) -> Json:
+    """A draft's figures less those of the first draft on the same examples."""
+    calls = intervals.difference(_calls(records), _calls(first), intervals.ratio)
+    if is_spec_bench:
+        speedup = intervals.difference(_speeds(records), _speeds(first), intervals.ratio)
+    else:
+        ours, theirs = (_by_batch(each, batch_size) for each in (records, first))
+        speedup = intervals.difference(ours, theirs, intervals.speedup)
+    return calls.as_json("tokens_per_call_difference") | speedup.as_json("speedup_difference")
 
 
 def acceptance(records: Sequence[Json]) -> Json:
@@ -76,6 +84,21 @@ def _at_least(lengths: Sequence[int]) -> list[int]:
 
 def _summed(rows: Sequence[Sequence[int]]) -> list[int]:
     return [sum(column) for column in itertools.zip_longest(*rows, fillvalue=0)]
+
+
+def _calls(records: Sequence[Json]) -> list[tuple[int, int]]:
+    return [(len(record["tokens"]), record["target_calls"]) for record in records]
+
+
+def _by_batch(records: Sequence[Json], batch_size: int) -> list[np.ndarray]:
+    batches = itertools.groupby(records, lambda record: record["index"] // batch_size)
+    return [_times(batch).sum(0) for _, batch in batches]
+
+
+def _speeds(records: Sequence[Json]) -> np.ndarray:
+    """Each example's tokens a second, with the draft and plainly."""
+    times = _times(records)
+    return times[:, ::2] / times[:, 1::2]
 
 
 def _times(records: Iterable[Json]) -> np.ndarray:

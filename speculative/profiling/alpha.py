@@ -55,7 +55,18 @@ def measure_overlaps(
 def estimate_alpha(
     generator: Generator, prompts: Sequence[Prompt], options: Options, longest_output: int
 ) -> tuple[intervals.Estimate, int]:
-    """α, and the number of target tokens that it was measured on.
+    """α, and the number of target tokens that it was measured on."""
+    (rows,) = alpha_rows([generator], prompts, options, longest_output)
+    return intervals.estimate(rows, intervals.ratio), sum(positions for _, positions in rows)
+
+
+def alpha_rows(
+    generators: Sequence[Generator],
+    prompts: Sequence[Prompt],
+    options: Options,
+    longest_output: int,
+) -> list[list[tuple[float, int]]]:
+    """By generator, then by prompt: Σ min(p, q) over the same output, and its number of terms.
 
     `OverlapDecoder`'s buffers cannot grow, so they are sized from the longest output seen, and not
     from a length limit that may be huge.
@@ -63,13 +74,13 @@ def estimate_alpha(
     limit = max(_LENGTH_MARGIN * longest_output, options.min_new_tokens)
     prompts = [p._replace(default_limit=min(p.limit(options), limit)) for p in prompts]
     options = dataclasses.replace(options, max_new_tokens=None)
-    rows = []
+    rows: list[Overlap] = []
     tokens = 0
     with progress.bar("Measuring α", ALPHA_TOKENS) as advance:
-        for batch in measure_overlaps([generator], prompts, options, [options.lenience]):
-            rows += [(sums[0][0], positions) for sums, positions in batch]
+        for batch in measure_overlaps(generators, prompts, options, [options.lenience]):
+            rows += batch
             advance(added := sum(positions for _, positions in batch))
             tokens += added
             if tokens >= ALPHA_TOKENS and len(rows) >= intervals.MIN_SAMPLES:
                 break
-    return intervals.estimate(rows, intervals.ratio), tokens
+    return [[(sums[i][0], positions) for sums, positions in rows] for i in range(len(generators))]

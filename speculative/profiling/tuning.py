@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from speculative import theory
+from speculative.drafters.registry import Draft
 from speculative.engine.request import Prompt
 from speculative.generator import Generator, Input, load_generators
 from speculative.io import progress
@@ -39,7 +40,7 @@ class Trial(NamedTuple):
 
 
 def load_candidates(
-    target: Target, drafts: Sequence[str], loading: LoadOptions
+    target: Target, drafts: Sequence[Draft], loading: LoadOptions
 ) -> Iterator[Generator]:
     """A generator for each draft. `auto` stands for each of the default's candidates."""
     named = [draft for draft in drafts if draft != "auto"]

@@ -2,20 +2,17 @@
 
 import csv
 import io
-import re
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from speculative.errors import one_line
 from speculative.profiling.intervals import MIN_SAMPLES
+from speculative.profiling.markup import DRAFT, Block, Cell, Column, Table, short_names
 from speculative.reproduction.setting import DIALOG, ITEMS
 
 Row = dict[str, str]
 
 PAPER = "Leviathan et al."
-DRAFT = "Draft"  # The header over the user's names, which may have any length.
 _PAPER_TARGET = "T5-XXL"  # Of the tables that name none.
-_STEP = re.compile(r"checkpoint[-_]\d+")
 
 _HEADERS = {
     "task": "Task", "method": "Method", "draft": DRAFT, "verifier": "Verifier",
@@ -28,28 +25,6 @@ _TEXTS = ("Task", "Method", DRAFT, "Verifier")
 _SETTINGS = ("task", "draft", "temperature", "lenience", "gamma")  # Shared with the paper's row.
 _FACTORS = ("expected", "expected_with_v", "empirical", "operations", "speed")
 _ACROSS = {"table3": "temperature", "table5": "lenience"}  # Each value gets a column of α.
-
-
-class Cell(NamedTuple):
-    text: str
-    margin: str = ""  # Of a number's interval, after ±.
-
-
-class Column(NamedTuple):
-    header: str
-    is_number: bool
-
-
-class Block(NamedTuple):
-    title: str  # Empty if the table has no other block.
-    rows: list[list[Cell]]
-
-
-class Table(NamedTuple):
-    caption: str  # Our own words, in which a lone letter is a symbol.
-    notes: str  # The rest of the caption, which may hold a user's names.
-    columns: list[Column]
-    blocks: list[Block]
 
 
 def arrange(name: str, content: str) -> Table:
@@ -71,28 +46,12 @@ def arrange(name: str, content: str) -> Table:
         for number, row in enumerate(rows):
             key = tuple(cell for header, cell in row.items() if header in _TEXTS)
             merged.setdefault(key if across else number, {}).update(row)
-        return Block(title, [[row.get(h, Cell("")) for h in headers] for row in merged.values()])
+        cells = [[row.get(header, Cell("")) for header in headers] for row in merged.values()]
+        return Block(title, cells, is_cited=title == PAPER)
 
     titles = ("Ours" if papers else "", PAPER)
     filled = [block(title, rows) for title, rows in zip(titles, blocks, strict=True) if rows]
     return Table(ITEMS[name].caption, " ".join(notes), columns, filled)
-
-
-def short_names(names: Collection[str]) -> dict[str, str]:
-    """The least end of each path that tells it from the others, for each level of a cascade."""
-
-    def end(path: str, depth: int) -> str:
-        parts = path.rstrip("/").split("/")
-        return "/".join(parts[-depth - bool(_STEP.match(parts[-1])) :])
-
-    paths = {path for name in names for path in name.split(",")}
-
-    def short(path: str) -> str:
-        depths = range(1, path.count("/") + 1)
-        unique = (d for d in depths if all(end(path, d) != end(p, d) for p in paths - {path}))
-        return end(path, depth) if (depth := next(unique, 0)) else path
-
-    return {name: one_line(",".join(map(short, name.split(",")))) for name in names}
 
 
 def _ours(stored: Sequence[Row]) -> list[Row]:

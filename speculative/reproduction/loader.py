@@ -2,8 +2,10 @@
 
 import functools
 import random
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
 
+from speculative.drafters.config import DraftConfig
 from speculative.drafters.distilled import HeadDraftConfig
 from speculative.drafters.ngram import NgramDrafter
 from speculative.drafters.ngram_table import NgramTable
@@ -29,19 +31,36 @@ from speculative.reproduction.setting import (
     chat_prompts,
 )
 from speculative.runs import provenance
+from speculative.runs.object_digests import digests
 from speculative.runs.resuming import Fingerprints, Json
 
 _MAX_EXAMPLES = 6000  # Bounds the time to tokenize a task's data.
 
 
+class OwnDraft(NamedTuple):
+    """A user's object, which the tables and the log know by its config's name."""
+
+    config: DraftConfig
+    drafter: object
+    gin_lines: list[str]
+
+    @property
+    def fingerprint(self) -> dict[str, str | None]:
+        """Gin also binds the arguments of functions, which the object does not hold."""
+        return digests(self.drafter) | {"gin config": "; ".join(self.gin_lines)}
+
+
 class Loader:
     """Half of a task's examples are decoded, and n-grams are counted on the other half."""
 
-    def __init__(self, scale: Scale, flags: Json, loading: LoadOptions) -> None:
+    def __init__(
+        self, scale: Scale, flags: Json, loading: LoadOptions, own: Mapping[str, OwnDraft]
+    ) -> None:
         """`flags` name the data. Only the main target gets `loading`'s vocabulary and revision."""
         self.scale = scale
         self._flags = flags
         self._loading = loading
+        self._own = own
         self._target = functools.cache(self._open_target)
         self.dataset = functools.cache(self._read_dataset)
         self._loaded: dict[tuple[str, ...], list[Generator]] = {}  # One target at a time.
@@ -60,12 +79,16 @@ class Loader:
         for target, *names in sorted(groups):
             found |= provenance.of_model(target, *self._target(target))
             for name in names:
-                found |= provenance.of_drafts(draft_configs(name, self._target(target)))
+                found |= provenance.of_drafts(
+                    draft_configs(self._draft(name), self._target(target))
+                )
+                if name in self._own:
+                    found[f"your draft {name}"] = self._own[name].fingerprint
         return found
 
     def methods(self, draft: str, temperature: int) -> dict[str, Method]:
         """Those of METHODS that suit one of `Scale.drafts_beyond`."""
-        configs = draft_configs(draft, self._target(self.scale.target))
+        configs = draft_configs(self._draft(draft), self._target(self.scale.target))
         is_model = bool(configs and configs[0].beam_draft is configs[0])
         is_head = bool(configs and isinstance(configs[0], HeadDraftConfig))
         is_named = draft in (self.scale.own_drafts or self.scale.draft)
@@ -73,7 +96,7 @@ class Loader:
         suits = {
             "adaptive γ": draft != "self",
             "tree": is_named and (is_model or is_head),
-            "cascade": is_model and draft != "self",
+            "cascade": is_model and draft not in ("self", *self._own),  # It is made by name.
             "self-draft": draft == "self",
         }
         return {
@@ -89,7 +112,8 @@ class Loader:
         names = list(dict.fromkeys(drafts))
         if (key := (target, *names)) not in self._loaded:
             self._loaded.clear()
-            self._loaded[key] = [*load_generators(self._target(target), names, self._loading)]
+            named = [*map(self._draft, names)]
+            self._loaded[key] = [*load_generators(self._target(target), named, self._loading)]
         return [self._loaded[key][names.index(draft)] for draft in drafts]
 
     def generators_with_ngrams(self, task: str) -> list[Generator]:
@@ -105,6 +129,9 @@ class Loader:
         orders = range(1, len(NGRAMS) + 1)
         tables = (NgramTable.count(texts, order, config.vocab_size, "", start) for order in orders)
         return [models[0].with_draft(NgramDrafter.from_table(table)) for table in tables] + models
+
+    def _draft(self, name: str) -> str | DraftConfig:
+        return self._own[name].config if name in self._own else name
 
     def _open_target(self, name: str) -> Target:
         if name != self.scale.target:

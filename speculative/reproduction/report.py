@@ -10,8 +10,8 @@ import jinja2
 from speculative import traces
 from speculative.errors import printable
 from speculative.io.storage import Folder
-from speculative.profiling import export
-from speculative.reproduction import figures, layout, markup, tables
+from speculative.profiling import export, markup
+from speculative.reproduction import figures, layout, tables
 from speculative.reproduction.experiments import Experiments, StoredTrace
 from speculative.reproduction.setting import ITEMS
 from speculative.runs.resuming import damaged

@@ -20,27 +20,48 @@ _LIBRARIES = {
     "speculative", "jax", "jaxlib", "flax", "numpy", "gin", "torch", "transformers",
     *sys.stdlib_module_names,
 }  # fmt: skip
+_Plain = str | bytes | int | float | None
+_Array = jax.Array | np.ndarray | np.generic
 
 
 def digests(value: object) -> dict[str, str | None]:
     """Of the source files that it uses, and of all the data that it can reach."""
     code = xxhash.xxh3_128()
     weights = xxhash.xxh3_128()
+    for item in _reachable(value):
+        if isinstance(item, _Plain):
+            weights.update(ascii(item).encode())
+        elif isinstance(item, _Array):
+            weights.update(_bytes_of(item))
+        elif path := _source_of(item):
+            code.update(path.read_bytes())
+    return {"code": code.hexdigest(), "weights": weights.hexdigest()}
+
+
+def own_modules(value: object) -> dict[str, Path | None]:
+    """The user's modules that it uses, each with its file. A notebook has none."""
+    modules = filter(inspect.ismodule, _reachable(value))
+    return {each.__name__: _source_of(each) for each in modules if _is_own(each.__name__)}
+
+
+def _reachable(value: object) -> Iterator[Any]:
     seen: dict[int, object] = {}  # It holds each object, so that no id is used again.
     pending: list[Any] = [value]
     while pending:
         item = pending.pop()
-        if isinstance(item, str | bytes | int | float | None):
-            weights.update(ascii(item).encode())
-        elif isinstance(item, jax.Array | np.ndarray | np.generic):
-            weights.update(_bytes_of(item))
+        if isinstance(item, _Plain | _Array):
+            yield item
         elif id(item) not in seen:
             seen[id(item)] = item
-            if inspect.ismodule(item) and _is_own(item.__name__):
-                path = Path(getattr(item, "__file__", None) or "")
-                code.update(path.read_bytes() if path.is_file() else b"")
+            yield item
             pending += _parts(item)
-    return {"code": code.hexdigest(), "weights": weights.hexdigest()}
+
+
+def _source_of(item: object) -> Path | None:
+    if not (inspect.ismodule(item) and _is_own(item.__name__)):
+        return None
+    path = Path(getattr(item, "__file__", None) or "")
+    return path.absolute() if path.is_file() else None
 
 
 def _is_own(module: str | None) -> bool:

@@ -13,7 +13,7 @@ from speculative.drafters.config import DraftConfig
 from speculative.generator import Generator
 from speculative.hardware import host
 from speculative.loading.checkpoint import Checkpoint
-from speculative.runs.object_digests import digests
+from speculative.runs.object_digests import digests, own_modules
 from speculative.runs.resuming import Fingerprints, Json
 from speculative.text import Tokenizer
 
@@ -29,13 +29,25 @@ def of_drafts(drafts: Sequence[DraftConfig] | None) -> Fingerprints:
 
 
 def of_objects(settings: Json, without: Collection[str] = ()) -> Fingerprints:
-    """The user's own drafter, verifier and processors, which gin's lines only name."""
+    """The user's own drafters, verifier and processors, which gin's lines only name."""
+    return {label: digests(value) for label, value in _own_objects(settings, without).items()}
+
+
+def code_of(settings: Json) -> dict[str, str | None]:
+    """Where each module of those objects is."""
+    modules = own_modules(list(_own_objects(settings).values()))
+    return {name: str(path) if path else None for name, path in modules.items()}
+
+
+def _own_objects(settings: Json, without: Collection[str] = ()) -> Json:
+    names = [name for name in ("draft", "verifier", "processors") if name not in without]
+    values = {name: settings.get(name) for name in names}
+    if isinstance(values.get("draft"), list):
+        values |= {f"draft {n}": draft for n, draft in enumerate(values.pop("draft") or (), 1)}
     return {
-        f"your {name}": digests(value)
-        for name in ("draft", "verifier", "processors")
-        if name not in without
-        and (value := settings[name]) not in (None, ())
-        and not isinstance(value, str | os.PathLike)
+        f"your {name}": value
+        for name, value in values.items()
+        if value not in (None, ()) and not isinstance(value, str | os.PathLike)
     }
 
 

@@ -14,6 +14,8 @@ from speculative.runs import migration, resuming
 from speculative.runs.resuming import Fingerprints, Json, in_writer, parse
 
 FORMAT_VERSION = 2
+# Format 3 adds several drafts. A run of one stays in format 2, which earlier releases can read.
+COMPARISON_FORMAT = 3
 _MANIFEST = "run.json"
 _ELSEWHERE = "name another output_dir."
 
@@ -98,7 +100,7 @@ class RunFolder:
         lines = list(self._log.open())
         self._stored_manifest = self.folder.version(_MANIFEST)
         if not (manifest := self._parse_manifest(self._stored_manifest.content)):
-            for name in (self._log_name, "config.gin", "metrics.json"):
+            for name in (self._log_name, "config.gin", "metrics.json", "metrics.md", "metrics.tex"):
                 if lines or self.folder.read(name) is not None:
                     raise Error(f"{self.folder} has another program's {name}; {_ELSEWHERE}")
         return manifest, [
@@ -111,9 +113,9 @@ class RunFolder:
             return {}
         path = f"{self.folder}/{_MANIFEST}"
         manifest = parse(path, content, dict)
-        if manifest.get("format") not in (1, FORMAT_VERSION):
+        if manifest.get("format") not in (1, FORMAT_VERSION, COMPARISON_FORMAT):
             raise Error(
-                f"{path} is not in run format 1 or {FORMAT_VERSION}; upgrade speculative, or "
+                f"{path} is not in run format 1 to {COMPARISON_FORMAT}; upgrade speculative, or "
                 f"{_ELSEWHERE}"
             )
         resuming.validate(path, manifest, resuming.Manifest)

@@ -30,7 +30,12 @@ def flags(folders, tmp_path):
 
 @pytest.fixture
 def evaluate(cli, flags):
-    return lambda *more: cli(*flags, *more)
+    def run(*more):
+        """A draft in `more` replaces the usual one, and is not compared with it."""
+        has_draft = any(str(flag).startswith("--draft=") for flag in more)
+        return cli(*flags[:3], *flags[5 if has_draft else 3 :], *more)
+
+    return run
 
 
 @pytest.fixture

@@ -10,10 +10,11 @@ import subprocess
 import pytest
 
 from speculative import Error
+from speculative.evaluation.table import to_table
 from speculative.io.storage import Folder
-from speculative.profiling import export
+from speculative.profiling import export, markup
 from speculative.profiling.intervals import Estimate
-from speculative.reproduction import figures, layout, markup, report, tables
+from speculative.reproduction import figures, layout, report, tables
 from speculative.reproduction.experiments import Speed
 from speculative.reproduction.setting import METHODS, SCALES
 
@@ -99,7 +100,7 @@ def test_names_are_as_short_as_tells_them_apart():
         "copy": "copy",
         "/runs/copy": "runs/copy",
     }
-    assert layout.short_names(wanted) == wanted
+    assert markup.short_names(wanted) == wanted
 
 
 def test_a_model_s_name_stays_text_in_every_format(tmp_path):
@@ -130,26 +131,48 @@ def test_figure_1_cuts_no_word():
     assert rows[-1][0][1].startswith("… ")
 
 
-@pytest.mark.slow
+def compared(names, groups=()):
+    """`evaluate`'s table for drafts of these names."""
+    values = {"tokens_per_call": 3.41, "alpha": 0.812, "speedup": 2.05, "bleu": 27.3}
+    values |= {"tokens_per_call_difference": -0.42, "alpha_difference": 0.031}
+    values |= {"speedup_difference": -0.11}
+    found = values | {f"{name}_interval": [0.95 * v, 1.05 * v] for name, v in values.items()}
+    drafts = [found | {"draft": name, "groups": dict.fromkeys(groups, found)} for name in names]
+    summary = drafts[0] | {"drafts": drafts, "examples": 3000, "hardware": {"device": "1 × H100"}}
+    settings = {"target": "t5-large", "temperature": 0, "gamma": 4, "batch_size": 1}
+    return to_table(summary, settings | {"task": "wmt_ende"})
+
+
+def typeset(folder, page, tables):
+    """pdflatex's output. It says which kind of float each table became."""
+    body = "".join(markup.to_latex(table, str(i)) + r"\clearpage" for i, table in enumerate(tables))
+    assert not re.search(r"resizebox|scalebox|\\small|size\b(?! 1)|\\tiny", body)
+    hooks = r"\AddToHook{env/table/begin}{\typeout{FLOAT column}}"
+    hooks += r"\AddToHook{env/table*/begin}{\typeout{FLOAT page}}"
+    preamble = rf"{page}\usepackage{{booktabs}}\sloppy{hooks}"
+    (folder / "page.tex").write_text(rf"{preamble}\begin{{document}}{body}\end{{document}}")
+    command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "page.tex"]
+    run = subprocess.run(command, cwd=folder, capture_output=True, errors="replace", check=False)
+    assert run.returncode == 0, run.stdout
+    return run.stdout
+
+
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not installed")
 @pytest.mark.parametrize(
-    "page",
+    ("page", "in_a_column"),
     [
-        r"\documentclass[twocolumn]{article}",
-        r"\documentclass[twocolumn,11pt,a4paper]{article}\textwidth=16cm\columnsep=6mm",
+        (r"\documentclass[twocolumn]{article}", 2),  # Table 1, twice.
+        (r"\documentclass[twocolumn,11pt,a4paper]{article}\textwidth=16cm\columnsep=6mm", 2),
+        (r"\documentclass{article}\textwidth=5.5in", 15),
     ],
 )
-def test_every_table_fits_a_two_column_page_at_the_body_s_size(tmp_path, page):
+def test_every_table_fits_the_page_at_the_body_s_size(tmp_path, page, in_a_column):
     models = [{}, {"target": "/runs/FINE-TUNED-ON-NEWS-2024", "draft": (LONG, ODD)}]
     made = [arranged(name, **each) for name, each in itertools.product(TABLES, models)]
-    body = "".join(markup.to_latex(table, str(i)) + r"\clearpage" for i, table in enumerate(made))
-    assert not re.search(r"resizebox|scalebox|\\small|size\b(?! 1)|\\tiny", body)
-    assert body.count(r"\begin{table}") == 2  # Table 1 takes only a column.
-    document = rf"{page}\usepackage{{booktabs}}\sloppy\begin{{document}}{body}\end{{document}}"
-    (tmp_path / "page.tex").write_text(document)
-    command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "page.tex"]
-    run = subprocess.run(command, cwd=tmp_path, capture_output=True, errors="replace", check=False)
-    assert run.returncode == 0 and not re.search("Overfull|too large", run.stdout), run.stdout
+    made += [compared(["copy"]), compared([LONG, ODD]), compared(["a", "[b]"], ["qa", ODD])]
+    output = typeset(tmp_path, page, made)
+    assert not re.search("Overfull|too large", output), output
+    assert output.count("FLOAT column") == in_a_column == len(made) - output.count("FLOAT page")
 
 
 def test_the_report_names_every_device_that_measured_for_it(tmp_path):

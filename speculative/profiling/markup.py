@@ -2,11 +2,17 @@
 
 import html
 import re
-from collections.abc import Callable, Sequence
+import string
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
-from speculative.reproduction.layout import DRAFT, PAPER, Block, Cell, Table
+from speculative.errors import one_line
 
-_NUMBER = re.compile(r"\d+(\.\d+)?(×?)")
+DRAFT = "Draft"  # The header over the user's names, which may have any length.
+MINUS = "\u2212"
+
+_STEP = re.compile(r"checkpoint[-_]\d+")
+_NUMBER = re.compile(rf"[+{MINUS}]?\d+(\.\d+)?×?")
 _DIGIT_SPACE, _POINT_SPACE = "\u2007", "\u2008"  # As wide as a digit, and as a point.
 
 _MARKDOWN_SPECIAL = re.compile(r"[\\`*_\[\]<>|&~$]")
@@ -17,41 +23,84 @@ _LATEX = str.maketrans(
         "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}",
         "<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "`": r"\textasciigrave{}",
         "–": "--", "α": r"$\alpha$", "γ": r"$\gamma$", "τ": r"$\tau$", "ĉ": r"$\hat{c}$",
-        "×": r"$\times$", "±": r"$\pm$", _DIGIT_SPACE: r"\phantom{0}", _POINT_SPACE: r"\phantom{.}",
+        "×": r"$\times$", "±": r"$\pm$", MINUS: "$-$",
+        _DIGIT_SPACE: r"\phantom{0}", _POINT_SPACE: r"\phantom{.}",
     }
 )  # fmt: skip
 _SYMBOL = re.compile(r"(?<![\w'\\{-])[Tclv](?![\w-])")
-_LATEX_TABLE = r"""% Needs \usepackage{{booktabs}}.
-\begin{{{environment}}}
-\caption{{{caption}}}
-\label{{tab:{label}}}
-\vspace{{0.5em}}
-\centering
-\setlength{{\tabcolsep}}{{{padding}em}}
-\begin{{tabular}}{{@{{}}{columns}@{{}}}}
+# TeX measures the table in the document's own font. The gaps between columns shrink until it fits
+# a column, or else the page, and only then do the names wrap. Nothing is scaled.
+_LATEX_TABLE = string.Template(r"""% Needs \usepackage{booktabs}.
+\begingroup
+\def\resultsCaption{\caption{$caption}\label{tab:$label}}
+\def\resultsRows{\setlength{\tabcolsep}{\resultsPadding}%
+\begin{tabular}{@{}$columns@{}}
 \toprule
-{body}
+$body
 \bottomrule
-\end{{tabular}}
-\end{{{environment}}}
-"""
+\end{tabular}}
+% The rest fits the table to a column or to the page.
+\def\resultsName#1{#1}
+\def\resultsIfWider#1#2{\sbox0{\normalfont\resultsRows}\ifdim\wd0>#1\relax#2\fi}
+\def\resultsFloat#1{\begin{#1}\resultsCaption\vspace{0.5em}\centering\resultsRows\end{#1}}
+\def\resultsRoom{\columnwidth}
+\def\resultsPadding{0.4em}
+\resultsIfWider\columnwidth{\def\resultsRoom{\textwidth}}
+\def\resultsPadding{0.6em}
+\resultsIfWider\resultsRoom{\def\resultsPadding{0.4em}}
+\resultsIfWider\resultsRoom{\def\resultsPadding{0.25em}}
+\resultsIfWider\resultsRoom{%
+  \def\resultsName#1{}\sbox0{\normalfont\resultsRows}%
+  \edef\resultsNameWidth{\the\dimexpr\textwidth-\wd0\relax}%
+  \ifdim\resultsNameWidth<4em\def\resultsNameWidth{4em}\fi
+  \def\resultsName#1{\parbox[t]{\resultsNameWidth}{\raggedright#1\strut}}}
+\ifdim\resultsRoom>\columnwidth\resultsFloat{table*}\else\resultsFloat{table}\fi
+\endgroup
+""")
+_SHORT_NAME = 12  # Characters. Up to this, a name breaks only at its hyphens.
+_LONG_WORD = 24  # Characters. A longer word of a caption may wrap.
+# The pieces between which a long name may wrap.
+_UNBROKEN = re.compile(r".{0,7}?[-_/,.+ ]|.{1,8}")
 
-# Widths are in ems of the body's font. A4 with margins of 2.5 cm, at 11 points, has these.
-_COLUMN_EMS, _PAGE_EMS = 20, 41
-_GAP_EMS, _TIGHT_GAP_EMS = 1.2, 0.8  # Between columns.
-# Of Computer Modern, which is wider than Times. Other characters take up to 0.8.
-_CHARACTER_EMS = {
-    character: ems
-    for characters, ems in {
-        "ijl.,'" + _POINT_SPACE: 0.3, "ft-() I": 0.38, "rscez": 0.44,
-        "agox0123456789/_" + _DIGIT_SPACE: 0.5, "bdhknpquvyS": 0.56, "mMW%@": 1.0,
-    }.items()
-    for character in characters
-}  # fmt: skip
-_LONG_WORD = 24  # Characters.
-_UNBROKEN = re.compile(
-    r".{0,11}?[-_/,.+]|.{1,12}"
-)  # The pieces between which a long name may wrap.
+
+class Cell(NamedTuple):
+    text: str
+    margin: str = ""  # Of a number's interval, after ±.
+
+
+class Column(NamedTuple):
+    header: str
+    is_number: bool
+
+
+class Block(NamedTuple):
+    title: str  # Empty if the table has no other block.
+    rows: list[list[Cell]]
+    is_cited: bool = False  # Whether its figures are someone else's.
+
+
+class Table(NamedTuple):
+    caption: str  # Our own words, in which a lone letter is a symbol.
+    notes: str  # The rest of the caption, which may hold a user's names.
+    columns: list[Column]
+    blocks: list[Block]
+
+
+def short_names(names: Collection[str]) -> dict[str, str]:
+    """The least end of each path that tells it from the others, for each level of a cascade."""
+
+    def end(path: str, depth: int) -> str:
+        parts = path.rstrip("/").split("/")
+        return "/".join(parts[-depth - bool(_STEP.match(parts[-1])) :])
+
+    paths = {path for name in names for path in name.split(",")}
+
+    def short(path: str) -> str:
+        depths = range(1, path.count("/") + 1)
+        unique = (d for d in depths if all(end(path, d) != end(p, d) for p in paths - {path}))
+        return end(path, depth) if (depth := next(unique, 0)) else path
+
+    return {name: one_line(",".join(map(short, name.split(",")))) for name in names}
 
 
 def to_markdown(table: Table) -> str:
@@ -62,8 +111,8 @@ def to_markdown(table: Table) -> str:
         return escape(cell.text) + f" ± {cell.margin}" * bool(cell.margin)
 
     rows = [[column.header for column in table.columns], ["---"] * len(table.columns)]
-    for title, block in table.blocks:
-        rows += [[f"**{title}**", *[""] * (len(table.columns) - 1)]] * bool(title)
+    for title, block, _ in table.blocks:
+        rows += [[f"**{escape(title)}**", *[""] * (len(table.columns) - 1)]] * bool(title)
         rows += [[*map(cell, row)] for row in block]
     caption = f"{table.caption} {escape(table.notes)}".strip()
     return f"{caption}\n\n" + "".join(f"| {' | '.join(row)} |\n" for row in rows)
@@ -89,61 +138,43 @@ def to_html(table: Table) -> str:
     )
     lines = [f"<table><thead><tr>{header}</tr></thead>"]
     span = sum(1 + column.is_number for column in table.columns)
-    for title, rows in _aligned(table):
-        lines.append('<tbody class="paper">' if title == PAPER else "<tbody>")
-        lines += [f'<tr><th colspan="{span}" scope="rowgroup">{title}</th></tr>'] * bool(title)
+    for title, rows, is_cited in _aligned(table):
+        lines.append('<tbody class="paper">' if is_cited else "<tbody>")
+        if title := html.escape(title):
+            lines.append(f'<tr><th colspan="{span}" scope="rowgroup">{title}</th></tr>')
         lines += [*(f"<tr>{cells(row)}</tr>" for row in rows), "</tbody>"]
     return "\n".join([*lines, "</table>"])
 
 
 def to_latex(table: Table, label: str) -> str:
-    """Nothing is scaled: a table wider than a column spans the page, and long names wrap."""
-    blocks = _aligned(table)
-    by_column = list(zip(*(row for block in blocks for row in block.rows), strict=True))
     has_margin = _has_margins(table)
-    widths = [
-        max(_ems(column.header), *(_ems(text + (m and f" ± {m}")) for text, m in cells))
-        for column, cells in zip(table.columns, by_column, strict=True)
-    ]
-    gaps = len(widths) - 1
-    fits_column = sum(widths) + _TIGHT_GAP_EMS * gaps <= _COLUMN_EMS
-    spare = (_COLUMN_EMS if fits_column else _PAGE_EMS) - sum(widths)
-    gap = _GAP_EMS if spare >= _GAP_EMS * gaps else _TIGHT_GAP_EMS
-    drafts = [
-        ems for ems, (header, _) in zip(widths, table.columns, strict=True) if header == DRAFT
-    ]
-    name_ems = sum(drafts) + spare - gap * gaps
 
     def line(cells: Sequence[Cell]) -> str:
         parts = []
         for (text, margin), column, is_split in zip(cells, table.columns, has_margin, strict=True):
-            part = _escape(text)
-            if column.header == DRAFT and _ems(text) > name_ems:
-                part = rf"\parbox[t]{{{name_ems:.1f}em}}{{\raggedright {_wrapping(text)}\strut}}"
+            part = _name(text) if column.header == DRAFT else _escape(text)
             parts += [part, *[margin and rf"${{}}\pm {margin}$"] * is_split]
         return " & ".join(parts) + r" \\"
 
     headers = []
     kinds = []
     for (header, is_number), is_split in zip(table.columns, has_margin, strict=True):
-        header = _with_symbols(header)
+        header = _name(header) if header == DRAFT else _with_symbols(header)
         headers.append(rf"\multicolumn{{2}}{{c}}{{{header}}}" if is_split else header)
         kinds.append("r@{}l" if is_split else "r" if is_number else "l")
     if has_margin[-1]:
         headers[-1] = headers[-1].replace("{c}", "{c@{}}", 1)
     lines = [" & ".join(headers) + r" \\"]
     span = len(has_margin) + sum(has_margin)
-    for title, rows in blocks:
-        heading = [rf"\multicolumn{{{span}}}{{@{{}}l}}{{\emph{{{title}}}}} \\"] * bool(title)
-        lines += [r"\midrule", *heading, *map(line, rows)]
+    for title, rows, _ in _aligned(table):
+        heading = rf"\multicolumn{{{span}}}{{@{{}}l}}{{\emph{{{_escape(title)}}}}} \\"
+        lines += [r"\midrule", *[heading] * bool(title), *map(line, rows)]
     notes = (
         _wrapping(word) if len(word) > _LONG_WORD else _escape(word) for word in table.notes.split()
     )
-    return _LATEX_TABLE.format(
-        environment="table" if fits_column else "table*",
-        padding=gap / 2,
+    return _LATEX_TABLE.substitute(
         caption=f"{_with_symbols(table.caption)} {' '.join(notes)}".strip(),
-        label=label,
+        label=re.sub(r"[^A-Za-z0-9_.-]", "-", label),
         columns="".join(kinds),
         body="\n".join(lines),
     )
@@ -166,14 +197,11 @@ def _aligned(table: Table) -> list[Block]:
         return pad
 
     pads = [padder(index) for index in range(len(table.columns))]
-    return [
-        Block(title, [[pad(cell) for pad, cell in zip(pads, row, strict=True)] for row in rows])
-        for title, rows in table.blocks
-    ]
 
+    def padded(row: Sequence[Cell]) -> list[Cell]:
+        return [pad(cell) for pad, cell in zip(pads, row, strict=True)]
 
-def _ems(text: str) -> float:
-    return sum(_CHARACTER_EMS.get(character, 0.8) for character in text)
+    return [block._replace(rows=[*map(padded, block.rows)]) for block in table.blocks]
 
 
 def _has_margins(table: Table) -> list[bool]:
@@ -183,6 +211,10 @@ def _has_margins(table: Table) -> list[bool]:
 
 def _with_symbols(text: str) -> str:
     return _SYMBOL.sub(r"$\g<0>$", _escape(text))
+
+
+def _name(text: str) -> str:
+    return rf"\resultsName{{{_wrapping(text) if len(text) > _SHORT_NAME else _escape(text)}}}"
 
 
 def _wrapping(name: str) -> str:
