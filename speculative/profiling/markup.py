@@ -28,8 +28,8 @@ _LATEX = str.maketrans(
     }
 )  # fmt: skip
 _SYMBOL = re.compile(r"(?<![\w'\\{-])[Tclv](?![\w-])")
-# TeX measures the table in the document's own font. The gaps between columns shrink until it fits
-# a column, or else the page, and only then do the names wrap. Nothing is scaled.
+# TeX measures the table in the document's own font. To fit a column, or else the page, the gaps
+# between columns shrink, then the names wrap, and then the gaps shrink again. Nothing is scaled.
 _LATEX_TABLE = string.Template(r"""% Needs \usepackage{booktabs}.
 \begingroup
 \def\resultsCaption{\caption{$caption}\label{tab:$label}}
@@ -48,12 +48,13 @@ $body
 \resultsIfWider\columnwidth{\def\resultsRoom{\textwidth}}
 \def\resultsPadding{0.6em}
 \resultsIfWider\resultsRoom{\def\resultsPadding{0.4em}}
-\resultsIfWider\resultsRoom{\def\resultsPadding{0.25em}}
-\resultsIfWider\resultsRoom{%
-  \def\resultsName#1{}\sbox0{\normalfont\resultsRows}%
+\def\resultsWrap{%
+  \def\resultsName##1{}\sbox0{\normalfont\resultsRows}%
   \edef\resultsNameWidth{\the\dimexpr\textwidth-\wd0\relax}%
   \ifdim\resultsNameWidth<4em\def\resultsNameWidth{4em}\fi
-  \def\resultsName#1{\parbox[t]{\resultsNameWidth}{\raggedright#1\strut}}}
+  \def\resultsName##1{\parbox[t]{\resultsNameWidth}{\raggedright##1\strut}}}
+\resultsIfWider\resultsRoom\resultsWrap
+\resultsIfWider\resultsRoom{\def\resultsPadding{0.25em}\resultsWrap}
 \ifdim\resultsRoom>\columnwidth\resultsFloat{table*}\else\resultsFloat{table}\fi
 \endgroup
 """)

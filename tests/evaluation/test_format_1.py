@@ -31,7 +31,7 @@ def test_a_stored_folder_opens_whole_and_a_later_format_is_refused(stored):
     with RunFolder(str(stored), "predictions.jsonl") as run:
         records = run.resume(settings | {"later": 1}, {"later": 1}, {}, dict)
     assert [record["text"] for record in records] == ["Das Haus ist wunderbar.", "Vielen Dank."]
-    tiny.reconfigure(stored / "run.json", format=3)
+    tiny.reconfigure(stored / "run.json", format=4)
     with pytest.raises(Error, match="upgrade"):
         manifest_of(stored)
 

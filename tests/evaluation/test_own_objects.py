@@ -140,7 +140,7 @@ def test_a_run_of_gin_s_objects_replays_from_anywhere(leave, cli, folders, tmp_p
     leave()
     again = cli("evaluate", "--gin_file", run / "config.gin")
     assert again.out == first.out, again.err
-    assert sys.path[-1] == str(tmp_path / "project")
+    assert sys.path[0] == str(tmp_path / "elsewhere")
     (tmp_path / "project/token.txt").write_text("6")
     assert "of your draft 1 changed" in cli("evaluate", "--gin_file", run / "config.gin").err
 
