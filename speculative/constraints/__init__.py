@@ -1,0 +1,1 @@
+"""Constrained output, on the host: from a schema, an expression or choices to a table of tokens."""

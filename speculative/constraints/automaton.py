@@ -1,0 +1,157 @@
+"""A constraint as a deterministic automaton over bytes."""
+
+import functools
+import json
+import marshal
+import re
+import signal
+import subprocess
+import sys
+from typing import NamedTuple
+
+import numpy as np
+
+from speculative.constraints import compiler, schemas
+from speculative.constraints.spec import Constraint
+from speculative.errors import Error, require_extra, shortened
+
+START, DEAD = 0, 1
+MAX_STATES = 30_000  # Their numbers fit in 16 bits.
+MAX_SECONDS = 5  # Of a processor, so that a busy machine refuses nothing more.
+MAX_MEMORY = 2**30  # Bytes, for the library.
+
+_PLAIN_SYNTAX = "no look-around, back-reference or word boundary"
+_NEEDS_ESCAPE = [*range(0x20), *b'"\\']
+
+
+class ByteAutomaton(NamedTuple):
+    """Each state but `DEAD` can reach one that accepts."""
+
+    transitions: np.ndarray  # [states, bytes]
+    accepts: np.ndarray  # [states]
+
+    def after(self, text: bytes) -> int:
+        return functools.reduce(lambda state, byte: self.transitions[state, byte], text, START)
+
+    def example(self) -> bytes:
+        """A shortest text that it accepts."""
+        texts, states = {START: b""}, [START]
+        for state in states:
+            if self.accepts[state]:
+                break
+            for byte, after in enumerate(self.transitions[state].tolist()):
+                if after not in texts:
+                    texts[after] = texts[state] + bytes([byte])
+                    states.append(after)
+        return texts[state]
+
+
+@functools.lru_cache(16)
+def automaton_of(constraint: Constraint) -> ByteAutomaton:
+    kind, source = constraint
+    require_extra("constraints", kind, "outlines_core")
+    if isinstance(source, tuple):
+        spelt = ("".join(rf"\x{{{ord(letter):x}}}" for letter in choice) for choice in source)
+        return _compiled(kind, "|".join(spelt), kind)
+    if kind == "regex":
+        return _compiled(kind, schemas.without_anchors(source), kind)
+    schema = schemas.narrowed(source)
+    for pattern, place in schema.patterns.items():
+        label = f"json_schema's pattern at {shortened(place)}"
+        if (_compiled("regex", pattern, label).transitions[:, _NEEDS_ESCAPE] != DEAD).any():
+            raise Error(
+                f"{label} has a quote, a backslash or a control character, which JSON would "
+                "escape; leave it out."
+            )
+    return _in_one_layout(_compiled(kind, schema.schema, kind))
+
+
+def too_large(label: str, limit: str) -> Error:
+    return Error(
+        f"{label} needs an automaton past the limit of {limit}; use fewer alternatives, or lower "
+        "or remove its counts, such as maxLength and maxItems."
+    )
+
+
+def successors(transitions: np.ndarray) -> list[set[int]]:
+    return [set(row.tolist()) - {DEAD} for row in transitions]
+
+
+def can_reach(transitions: np.ndarray, goals: np.ndarray) -> np.ndarray:
+    """Whether each state leads to one of the goals."""
+    predecessors: list[list[int]] = [[] for _ in transitions]
+    for state, following in enumerate(successors(transitions)):
+        for after in following:
+            predecessors[after].append(state)
+    found = _reachable(predecessors, np.flatnonzero(goals).tolist())
+    return np.isin(np.arange(len(transitions)), found)
+
+
+def _reachable(neighbours: list, roots: list[int]) -> list[int]:
+    found, seen = list(roots), set(roots)
+    for state in found:
+        new = sorted(set(neighbours[state]) - seen)
+        found += new
+        seen.update(new)
+    return found
+
+
+def _compiled(kind: str, source: str, label: str) -> ByteAutomaton:
+    request = json.dumps([kind, source, MAX_STATES, MAX_MEMORY, MAX_SECONDS]).encode()
+    command = [sys.executable, "-P", compiler.__file__]
+    done = subprocess.run(command, input=request, capture_output=True)
+    if done.returncode == -signal.SIGXCPU:
+        raise too_large(label, f"{MAX_SECONDS} seconds to build")
+    last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    if done.returncode == -signal.SIGABRT or last_words == "MemoryError":
+        raise too_large(label, f"{MAX_STATES} states or {MAX_MEMORY >> 30} GB to build")
+    if done.returncode:
+        raise Error(f"outlines-core failed on {label} ({shortened(last_words)}); install it again.")
+    if isinstance(answer := marshal.loads(done.stdout), str):
+        if "vocabulary" in answer:  # The library's word for a state that no byte leaves.
+            raise Error(f"No text matches {label}, or a part of it; correct it.")
+        cause = re.split(r": |\n| '", answer.removeprefix("Failed to build DFA "))[0]
+        remedy = f"correct it, and use {_PLAIN_SYNTAX}" if kind == "regex" else "simplify it"
+        raise Error(f"{label} cannot be compiled ({shortened(cause)}); {remedy}.")
+    transitions = np.frombuffer(answer[0], np.int16).reshape(-1, compiler.BYTES)
+    return _trimmed(transitions, np.isin(np.arange(len(transitions)), answer[1]), label)
+
+
+def _trimmed(transitions: np.ndarray, accepts: np.ndarray, label: str) -> ByteAutomaton:
+    """Without dead ends, into which decoding could otherwise walk."""
+    is_live = can_reach(transitions, accepts)
+    if not is_live[START]:
+        raise Error(f"No text matches {label}; correct it.")
+    transitions = np.where(is_live[transitions], transitions, DEAD)
+    kept = _reachable(successors(transitions), [START, DEAD])
+    numbers = np.zeros(len(transitions), np.int16)
+    numbers[kept] = np.arange(len(kept))
+    return ByteAutomaton(numbers[transitions[kept]], accepts[kept])
+
+
+def _in_one_layout(automaton: ByteAutomaton) -> ByteAutomaton:
+    """Keeps only `json.dumps`' layout: a space after each colon and comma, and no other.
+
+    With no choice of white space, all the text between two values is forced, and so drafted.
+    """
+    outside, dead, in_string, in_escape, after_separator = range(5)
+    layout = np.full((5, compiler.BYTES), dead)
+    layout[[outside, in_string, in_escape]] = np.array([[outside], [in_string], [in_string]])
+    layout[outside, [*b' :,"']] = dead, after_separator, after_separator, in_string
+    layout[in_string, [*b'"\\']] = outside, in_escape
+    layout[after_separator, ord(" ")] = outside
+
+    # A pair of states has the code `state * 5 + place`. The first two codes are START and DEAD.
+    codes, numbers, rows = [START, DEAD], np.full(5 * len(automaton.accepts), -1), []
+    numbers[codes] = codes
+    for code in codes:
+        states, places = automaton.transitions[code // 5].astype(int), layout[code % 5]
+        following = np.where((states == DEAD) | (places == dead), DEAD, states * 5 + places)
+        new = np.unique(following[numbers[following] < 0])
+        numbers[new] = len(codes) + np.arange(len(new))
+        codes += new.tolist()
+        rows.append(numbers[following])
+    if len(codes) > MAX_STATES:
+        raise too_large("json_schema", f"{MAX_STATES} states")
+    accepts = automaton.accepts[np.array(codes) // 5] & (np.array(codes) != DEAD)
+    return _trimmed(np.array(rows, np.int16), accepts, "json_schema")
