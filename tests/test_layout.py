@@ -12,7 +12,7 @@ LAYERS = [
     "cli", "lm_eval", "distillation", "reproduction", "evaluation", "runs", "profiling", "t5x",
     "exactness", "functional", "generator", "processing", "engine", "policy", "drafters",
     "cost_model", "loading", "models", "text", "formats", "kernels", "decoding", "hardware", "io",
-    "results", "traces", "options", "theory", "errors",
+    "results", "traces", "options", "constraints", "theory", "errors",
 ]  # fmt: skip
 
 

@@ -31,7 +31,8 @@ _KEYWORDS_BY_TYPE = {
 _BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 # Where one of these stands, it changes the meaning of the others beside it.
 _LINKED = ({"properties", "additionalProperties"}, {"items", "prefixItems"})
-_ANY = {"anyOf": [{}]}  # The library leaves a bare {} without brackets around its alternatives.
+# The library leaves a bare {} without brackets around its alternatives.
+_ANY: dict[str, Any] = {"anyOf": [{}]}
 
 # The library's own formats allow 31 February, and quotes inside an address.
 _DATE = (

@@ -7,7 +7,7 @@ usually a few hundred, whatever the vocabulary, since most words act alike insid
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -26,7 +26,7 @@ _STOP, _FIRST, _NEVER = range(BYTES, BYTES + 3)
 _LOOKAHEAD = 256  # Bytes of forced text that are tokenized at once.
 
 
-class Tokenizer(Protocol):
+class Tokenizer(Hashable, Protocol):
     unknown: int | None
 
     def token_bytes(self) -> list[bytes]: ...

@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from speculative.decoding import beams
 from speculative.decoding.beams import BeamSearch, Scorer
+from speculative.decoding.constraint import TokenAutomata
 from speculative.decoding.processors import History
 from speculative.decoding.protocols import Model, Tree, is_on_gpu
 from speculative.decoding.rows import select, take
@@ -25,6 +26,7 @@ from speculative.decoding.state import BatchInputs
 class BeamState(struct.PyTreeNode):
     search: BeamSearch
     beam_slots: Bool[Array, "batch width slots"]  # Each live beam's slots in the KV cache.
+    constraint_states: Int[Array, "batch width"]
     start: Int[Array, " batch"]
     length: Int[Array, " batch"]
     end: Int[Array, " batch"]
@@ -63,6 +65,7 @@ class _Level(NamedTuple):
     nodes: _Nodes
     texts: Int[Array, "batch width capacity"]
     scores: Float[Array, "batch width"]
+    constraint_states: Int[Array, "batch width"]
     first: Int[Array, ""]
     end: Int[Array, ""]
 
@@ -106,6 +109,7 @@ class BeamDecoder(struct.PyTreeNode):
                 tokens, self.width, (inputs.prefix_length - 1) * self.counts_prefix
             ),
             beam_slots=jnp.repeat(in_prefix, self.width, 1),
+            constraint_states=jnp.zeros((batch, self.width), jnp.int32),
             start=inputs.prefix_length,
             length=inputs.prefix_length,
             end=end,
@@ -116,6 +120,9 @@ class BeamDecoder(struct.PyTreeNode):
             target=self.target.prefill(inputs, slots),
             drafter=None if own_cache is None else own_cache.prefill(inputs, slots),
         )
+
+    def with_constraint(self, constraint: TokenAutomata) -> Self:
+        return self.replace(rules=self.rules.replace(constraint=constraint))
 
     def for_start(self) -> Self:
         return self.replace(
@@ -149,13 +156,22 @@ class BeamDecoder(struct.PyTreeNode):
         guess = slots - base - self.width
         return base[:, 0], jnp.where(guess < 0, in_history, last + 1 + guess // self.draft_width)
 
-    def _processed(self, history: History, log_p: Float[Array, "batch beams vocab"]) -> Array:
+    def _processed(
+        self, history: History, states: Array, log_p: Float[Array, "batch beams vocab"]
+    ) -> Array:
         """As in transformers, processors act on a beam's log-probabilities."""
 
-        def process(text: Array, log_p: Array) -> Array:
-            return self.rules.process(history._replace(tokens=text), log_p)
+        def process(text: Array, log_p: Array, states: Array) -> Array:
+            return self.rules.process(history._replace(tokens=text), log_p, states)
 
-        return jax.vmap(process, 1, 1)(history.tokens, log_p) if self.rules.processors else log_p
+        if not self.rules.changes_logits:
+            return log_p
+        return jax.vmap(process, 1, 1)(history.tokens, log_p, states)
+
+    def _states_after(self, states: Array, parents: Array, tokens: Array) -> Array:
+        """The constraint's states of new beams."""
+        constraint = self.rules.constraint
+        return states if constraint is None else constraint.step(take(states, parents), tokens)
 
     def _grow(self, state: BeamState, base: Array, positions: Array) -> tuple[_Nodes, BeamState]:
         """The draft's own search from the target's beams. It leaves out what would end a beam."""
@@ -176,7 +192,8 @@ class BeamDecoder(struct.PyTreeNode):
             cache, level = carry
             logits, cache = read(cache, level)
             history = state.history._replace(tokens=level.texts, length=state.length + depth)
-            log_q = self._processed(history, jax.nn.log_softmax(resize_logits(logits, vocab)))
+            log_q = jax.nn.log_softmax(resize_logits(logits, vocab))
+            log_q = self._processed(history, level.constraint_states, log_q)
             log_q = jnp.where(self.rules.is_stop_token(jnp.arange(vocab)), -jnp.inf, log_q)
             scores, choices = top_k((log_q + level.scores[..., None]).reshape(len(base), -1), width)
             parents, tokens = jnp.divmod(choices, vocab)
@@ -185,15 +202,17 @@ class BeamDecoder(struct.PyTreeNode):
             is_new = jnp.arange(level.texts.shape[-1]) == history.length[:, None, None]
             texts = jnp.where(is_new, tokens[..., None], take(level.texts, parents))
             nodes = _Nodes(tokens, level.first + parents, mask)
-            return (cache, _Level(nodes, texts, scores, level.end, level.end + width)), nodes
+            states = self._states_after(level.constraint_states, parents, tokens)
+            deeper = _Level(nodes, texts, scores, states, level.end, level.end + width)
+            return (cache, deeper), nodes
 
         # The roots are padded to a level's width with copies whose score is −inf.
         spread = jnp.broadcast_to(jnp.arange(width), (len(base), width))
         scores = jnp.where(spread < self.width, take(state.search.live.scores, spread), -jnp.inf)
         padded = _Nodes(*(take(array, spread) for array in roots))
-        top = _Level(
-            padded, take(state.tokens, spread), scores, jnp.int32(0), jnp.int32(self.width)
-        )
+        texts = take(state.tokens, spread)
+        states = take(state.constraint_states, spread)
+        top = _Level(padded, texts, scores, states, jnp.int32(0), jnp.int32(self.width))
         cache = state.target if self.shares_cache else state.drafter
         (cache, deepest), levels = jax.lax.scan(add_level, (cache, top), jnp.arange(self.gamma))
         nodes = jax.tree.map(lambda first, rest: jnp.concatenate([first, *rest], 1), roots, levels)
@@ -232,7 +251,7 @@ class BeamDecoder(struct.PyTreeNode):
     def _extend(self, state: BeamState, logits: Array) -> tuple[BeamState, Array, Array]:
         """One step of the search. Also gives each new live beam's parent and token."""
         raw = jax.nn.log_softmax(logits)
-        log_p = self._processed(state.history, raw)
+        log_p = self._processed(state.history, state.constraint_states, raw)
         search, parents, tokens = beams.extend(
             state.search, log_p, state.history, self.rules, self.scorer
         )
@@ -245,6 +264,7 @@ class BeamDecoder(struct.PyTreeNode):
         goes_on = ~self.scorer.is_settled(search, generated, limit) & (fault == Fault.NONE)
         stepped = state.replace(
             search=search,
+            constraint_states=self._states_after(state.constraint_states, parents, tokens),
             length=state.length + 1,
             live=goes_on & (generated < limit),
             cut_short=goes_on & (generated == limit) & self.scorer.live_beam_leads(search, limit),

@@ -132,6 +132,8 @@ def extend(
         stopped |= jax.vmap(lambda text: phrases.found(longer._replace(tokens=text)), 1, 1)(texts)
 
     ends, finishes = scorer.ends(stopped, history.length + 1 == history.end, width)
+    if rules.constraint is not None:  # It may allow fewer outputs than there are beams.
+        finishes &= scores > NO_SCORE / 2
     live, order = _top(Beams(texts, scores + ends * NO_SCORE, lengths, stopped), width)
     penalised = scores / scorer.divisor(lengths) + ~finishes * NO_SCORE
     ended = Beams(texts, penalised, lengths * finishes, stopped)

@@ -16,7 +16,6 @@ from jaxtyping import Array, Bool, Int
 from speculative.constraints.automaton import DEAD
 from speculative.constraints.tables import NO_TOKEN, TokenTable
 from speculative.decoding import rows
-from speculative.decoding.processors import Logits
 
 # The least sizes of the arrays, which grow fourfold, so that most constraints share a program.
 _LEAST_ENTRIES, _LEAST_STATES = 2**20, 2**13
@@ -65,9 +64,6 @@ class TokenAutomata(struct.PyTreeNode):
     def allowed(self, states: States) -> Bool[Array, "batch vocab"]:
         return self._look_up(states[:, None], self.classes) != DEAD
 
-    def mask(self, states: States, logits: Logits) -> Logits:
-        return jnp.where(self.allowed(states), logits, -jnp.inf)
-
     def forced_run(self, states: States, width: int) -> tuple[Int[Array, "batch width"], Array]:
         """Tokens of the only text that can follow, and how many there are."""
 
@@ -93,8 +89,9 @@ class Forcing(NamedTuple):
     # Whether the verifier reads q. A token that was drawn at random must then be proposed.
     keeps_draws: bool
 
-    def after(self, tokens: Int[Array, "batch n"], count: Array) -> Self:
-        return self._replace(states=self.automata.after(self.states, tokens, count))
+    def for_guesses(self, tokens: Int[Array, "batch n"], count: Array) -> "Forcing":
+        """For a cascade's inner drafter, after the first `count` of those tokens."""
+        return Forcing(self.automata, self.automata.after(self.states, tokens, count), False)
 
 
 def _joined(arrays: Sequence[np.ndarray], size: int) -> tuple[np.ndarray, np.ndarray]:

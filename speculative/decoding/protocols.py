@@ -12,6 +12,8 @@ import jax
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
+from speculative.decoding.constraint import Forcing
+
 Verdict: TypeAlias = tuple[Int[Array, ""], Float[Array, " vocab"]]
 Verifier: TypeAlias = Callable[..., Verdict]  # See `verifiers.py`.
 
@@ -131,6 +133,7 @@ class Context:
     logits: Callable[[Float[Array, "batch ... embed"]], Float[Array, "batch ... vocab"]] | None = (
         None
     )
+    forcing: Forcing | None = None  # Any constraint. `draw` and `scores` apply it.
     on_gpu: bool = False  # There each turn of a loop of unknown length waits for the host.
     has_processors: bool = True  # If not, `draw` and `scores` ignore the drafted tokens.
 

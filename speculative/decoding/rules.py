@@ -7,10 +7,12 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Int
 
+from speculative.decoding.constraint import States, TokenAutomata
 from speculative.decoding.phrases import PhraseMatcher
 from speculative.decoding.processors import History, Logits, Processor
 from speculative.decoding.protocols import Verifier
 from speculative.decoding.sampling import Sampling
+from speculative.decoding.state import DecodeState
 
 _BANNED = -1e30  # A logit below this stands for −inf, which is legal.
 
@@ -28,7 +30,7 @@ FAULTS = {
     ),
     Fault.ALL_BANNED: (
         "Every token was banned at some point; loosen bad_words, no_repeat_ngram_size, "
-        "min_new_tokens or the processors."
+        "min_new_tokens, the processors or the constraint."
     ),
 }
 
@@ -39,6 +41,7 @@ class Rules(struct.PyTreeNode):
     sampling: Sampling = struct.field(default_factory=Sampling)
     processors: tuple[Processor, ...] = ()
     stop_strings: PhraseMatcher | None = None
+    constraint: TokenAutomata | None = None
     lenience: Array | None = None
     stop_tokens: tuple[int, ...] = struct.field(pytree_node=False, default=())
     # None accepts the tokens that the target itself picks: greedy decoding, or coupled sampling.
@@ -51,10 +54,34 @@ class Rules(struct.PyTreeNode):
         """The first stop token, or an id that no token has."""
         return self.stop_tokens[0] if self.stop_tokens else -1
 
-    def process(self, history: History, logits: Logits) -> Logits:
+    @property
+    def changes_logits(self) -> bool:
+        return bool(self.processors) or self.constraint is not None
+
+    def process(self, history: History, logits: Logits, states: States | None = None) -> Logits:
+        """`states` are the constraint's, at the end of the history."""
+        if self.constraint is not None and states is not None:
+            allowed = self.constraint.allowed(states)
+            # Processors see the mask, as in transformers, and cannot undo it.
+            processed = self.process(history, jnp.where(allowed, logits, -jnp.inf))
+            return jnp.where(allowed, processed, -jnp.inf)
         for processor in self.processors:
             logits = processor(history, logits)
         return logits
+
+    def process_after(
+        self, state: DecodeState, drafted: Int[Array, "batch n"], count: Array | int, logits: Logits
+    ) -> Logits:
+        """For the logits that follow the first `count` drafted tokens."""
+        states = self.states_after(state, drafted, count)
+        return self.process(state.history.extended(drafted, count), logits, states)
+
+    def states_after(
+        self, state: DecodeState, tokens: Int[Array, "batch n"], count: Array | int
+    ) -> States:
+        if self.constraint is None:
+            return state.constraint_state
+        return self.constraint.after(state.constraint_state, tokens, count)
 
     def is_stop_token(self, tokens: Int[Array, "..."]) -> Bool[Array, "..."]:
         return (tokens[..., None] == jnp.array(self.stop_tokens, jnp.int32)).any(-1)
@@ -62,7 +89,7 @@ class Rules(struct.PyTreeNode):
     def fault(self, raw: Array, processed: Array) -> Int[Array, "..."]:
         """Why no token can be picked from these logits, over their last axis."""
         fault = Fault.NOT_FINITE * ~_are_finite(raw)
-        if self.processors:
+        if self.changes_logits:
             fault = jnp.maximum(fault, Fault.NOT_FINITE * ~_are_finite(processed))
             fault = jnp.maximum(fault, Fault.ALL_BANNED * (processed.max(-1) < _BANNED))
         return fault.astype(jnp.int32)

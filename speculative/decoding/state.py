@@ -47,6 +47,7 @@ class DecodeState(struct.PyTreeNode):
     live: Bool[Array, " batch"]
     stopped: Bool[Array, " batch"]  # Whether it met a stop token or a stop string.
     fault: Int[Array, " batch"]  # A `rules.Fault`.
+    constraint_state: Int[Array, " batch"]  # Of the row's automaton, after the committed tokens.
     key_data: UInt32[Array, "batch 2"]
     calls: Int[Array, " batch"]
     drafted: Int[Array, " batch"]
@@ -95,6 +96,7 @@ def prefill(
         live=inputs.prefix_length < end,
         stopped=jnp.zeros(batch, bool),
         fault=zeros,
+        constraint_state=zeros,
         key_data=jax.random.key_data(jax.vmap(jax.random.fold_in)(keys, batch_inputs.index)),
         calls=zeros,
         drafted=zeros,

@@ -112,7 +112,7 @@ def _visit(
     logits: Float[Array, "batch vocab"],
 ) -> _Visit:
     """The target's own token depends on the seed alone, so any chain or tree is exact."""
-    processed = rules.process(state.history.extended(path_tokens, depth), logits)
+    processed = rules.process_after(state, path_tokens, depth, logits)
     keys = state.keys(RandomStream.COUPLED, state.length + depth)
     token = argmax(rules.sampling.perturbed(processed, keys))
 
@@ -193,11 +193,8 @@ def _compare_distributions(
     batch, width, vocab = logits.shape
     depths = jnp.arange(width)
     tokens = jnp.pad(draft.tokens, ((0, 0), (0, 1)))
-
-    def process(depth: Array, raw: Array) -> Array:
-        return rules.process(state.history.extended(tokens, depth), raw)
-
-    processed = jax.vmap(process, (0, 1), 1)(depths, logits) if rules.processors else logits
+    process = jax.vmap(functools.partial(rules.process_after, state, tokens), (0, 1), 1)
+    processed = process(depths, logits) if rules.changes_logits else logits
     x = jnp.where(rows.first(draft.count, width - 1), draft.tokens, -1)
     p = rules.sampling.distribution(processed)
     q = jnp.pad(drafting.distributions(draft, vocab), ((0, 0), (0, 1), (0, 0)))
