@@ -215,15 +215,19 @@ class Backend(abc.ABC):
         soft_cap: float | None = None,
         window: Window | None = None,
         source: Source | None = None,
+        length: Int[Array, " batch"] | None = None,
     ) -> tuple[Heads, KVCache]:
         """Rotates a block's queries and keys, stores its keys and values, and attends to each
-        token's ancestors and itself. Gives the result and the cache. See `attend`."""
+        token's ancestors and itself. Gives the result and the cache. See `attend`.
+
+        With the block's end as `length`, each token sees the whole block.
+        """
         if rotation is not None:
             queries = self.rotate(queries, *rotation)
             keys = self.rotate(keys, *rotation)
         cache = self.write(cache, keys, values, span)
         scoring = Scoring(scale, soft_cap, window)
-        return self._attend(queries, cache, span, None, bias, scoring, source), cache
+        return self._attend(queries, cache, span, length, bias, scoring, source), cache
 
     def attend(
         self,
@@ -254,6 +258,12 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def write(self, cache: KVCache, keys: Heads, values: Heads, span: Span) -> KVCache:
         """Stores a block's keys and values, in place. What falls past the end is dropped."""
+
+    def write_rotated(
+        self, cache: KVCache, keys: Heads, values: Heads, span: Span, rotation: Rotation
+    ) -> KVCache:
+        """`write`, of keys that have not been rotated yet."""
+        return self.write(cache, self.rotate(keys, *rotation), values, span)
 
     def split_heads(self, x: Heads, parts: int) -> Sequence[Heads]:
         """Equal runs of neighbouring heads, as from a joined query, key and value matrix."""

@@ -71,14 +71,25 @@ def project_with_head_norms(
     backend: Backend, params: Params, x: Array, count: Array, input_norm: Norm, head_size: int
 ) -> tuple[Array, Array, Array]:
     """Queries, keys and values. The first two get the norm on each head, if the layer has one."""
+    projected = project(backend, params, QKV, x, count, input_norm, head_size)
+    return with_head_norms(backend, params, projected, count, input_norm.epsilon)
 
-    def normalized(heads: Array, name: str) -> Array:
-        if f"{name}/scale" not in params:
-            return heads
-        return backend.normalize(heads, norm(params, name, input_norm.epsilon), count)
 
-    queries, keys, values = project(backend, params, QKV, x, count, input_norm, head_size)
-    return normalized(queries, "query_norm"), normalized(keys, "key_norm"), values
+def with_head_norms(
+    backend: Backend, params: Params, projected: list[Array], count: Array, epsilon: float
+) -> tuple[Array, Array, Array]:
+    queries, keys, values = projected
+    queries = normalize_heads(backend, params, "query_norm", queries, count, epsilon)
+    return queries, normalize_heads(backend, params, "key_norm", keys, count, epsilon), values
+
+
+def normalize_heads(
+    backend: Backend, params: Params, name: str, heads: Array, count: Array, epsilon: float
+) -> Array:
+    """If the layer has that norm."""
+    if f"{name}/scale" not in params:
+        return heads
+    return backend.normalize(heads, norm(params, name, epsilon), count)
 
 
 def product(

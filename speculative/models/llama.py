@@ -116,8 +116,8 @@ class LlamaConfig(ModelConfig):
     ) -> LayerOutputs:
         rotation = self.rope.rotation(span.positions(tokens.shape[1]), self.head_size)
         for i, (window, cache) in enumerate(zip(self.windows, state.self_attention, strict=True)):
-            layer = under(params, f"layers_{i}/")
-            x, cache = _layer(self, backend, window, layer, x, cache, span, rotation)
+            own = under(params, f"layers_{i}/")
+            x, cache = layer(self, backend, window, own, x, cache, span, rotation)
             yield x, cache
 
     def final_norm(self, params: Params) -> Norm:
@@ -125,7 +125,7 @@ class LlamaConfig(ModelConfig):
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))  # Traced once for each kind of layer.
-def _layer(
+def layer(
     config: LlamaConfig,
     backend: Backend,
     window: Window | None,
@@ -134,14 +134,21 @@ def _layer(
     cache: KVCache,
     span: Span,
     rotation: Rotation,
+    attention_input: Array | None = None,
+    length: Array | None = None,
 ) -> tuple[Activations, KVCache]:
+    """The last two are for draft heads: what attention reads in place of norm(x), and the `length`
+    of `Backend.self_attend`."""
     norm = functools.partial(layers.norm, params, epsilon=config.epsilon)
-    queries, keys, values = layers.project_with_head_norms(
-        backend, params, x, span.count, norm("pre_self_attention_layer_norm"), config.head_size
+    input_norm = norm("pre_self_attention_layer_norm") if attention_input is None else None
+    source = x if attention_input is None else attention_input
+    projected = layers.project(
+        backend, params, layers.QKV, source, span.count, input_norm, config.head_size
     )
+    heads = layers.with_head_norms(backend, params, projected, span.count, config.epsilon)
     scale = config.head_size**-0.5
     attended, cache = backend.self_attend(
-        queries, keys, values, cache, span, rotation=rotation, scale=scale, window=window
+        *heads, cache, span, rotation=rotation, scale=scale, window=window, length=length
     )
     x = layers.product(backend, params, "out", attended, span.count, residual=x)
     x = layers.add_mlp(

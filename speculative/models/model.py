@@ -143,7 +143,7 @@ class LoadedModel:
             return self.config.logits(self.params, backend, last, used, norm), outputs, caches
 
         logits, outputs, caches = backend.run_pass(decoder_pass)
-        return self._for_all_ids(logits), self._updated(cache, span, outputs, caches)
+        return self.for_all_ids(logits), self._updated(cache, span, outputs, caches)
 
     def forward(self, inputs: Inputs) -> tuple[Float[Array, "batch prefix vocab"], ModelCache]:
         """The logits after every token of the prefix, from one pass: teacher forcing."""
@@ -159,7 +159,7 @@ class LoadedModel:
         x = hidden.reshape(len(hidden), -1, hidden.shape[-1]).astype(jnp.float32)
         count = jnp.full(len(x), x.shape[1], jnp.int32)
         backend = self.backend.for_batch(math.prod(x.shape[:2]))
-        logits = self._for_all_ids(self.config.logits(self.params, backend, x, count, None))
+        logits = self.for_all_ids(self.config.logits(self.params, backend, x, count, None))
         return logits.reshape(*hidden.shape[:-1], -1)
 
     def keep(self, cache: ModelCache, slots: Array, position: Array, count: Array) -> ModelCache:
@@ -199,7 +199,7 @@ class LoadedModel:
             )
         return cache._replace(self_attention=caches)
 
-    def _for_all_ids(self, logits: Array) -> Array:
+    def for_all_ids(self, logits: Array) -> Array:
         """The output matrix's columns, in the order of the vocabulary and on every device."""
         if OUTPUT_COLUMNS in self.params:  # An id that has no column points past the last.
             columns = self.params[OUTPUT_COLUMNS].astype(jnp.int32)

@@ -79,13 +79,14 @@ def self_attend(
     bias: Array | None,
     scoring: Scoring,
     source: Source | None,
+    length: Array | None,
 ) -> tuple[Array, KVCache]:
     """`new` is the block's keys and values."""
     sizes = _Sizes.of(queries, cache, bias)
     is_fused = queries.shape[1] <= _MOST_FUSED_TOKENS and not _is_scattered(card, sizes, span.tree)
     if not is_fused:
         cache = write(card, cache, *new, span, rotation)
-    operands = queries, cache, span, None, bias, scoring, source
+    operands = queries, cache, span, length, bias, scoring, source
     return attend(card, *operands, rotation, new if is_fused else None)
 
 

@@ -136,11 +136,18 @@ class CudaBackend(XlaOnCudaLayout):
         soft_cap: float | None = None,
         window: Window | None = None,
         source: Source | None = None,
+        length: Array | None = None,
     ) -> tuple[Array, KVCache]:
         scoring = Scoring(scale, soft_cap, window)
+        new = keys, values
         return attention.self_attend(
-            self.card, queries, (keys, values), cache, span, rotation, bias, scoring, source
+            self.card, queries, new, cache, span, rotation, bias, scoring, source, length
         )
+
+    def write_rotated(
+        self, cache: KVCache, keys: Array, values: Array, span: Span, rotation: Rotation
+    ) -> KVCache:
+        return attention.write(self.card, cache, keys, values, span, rotation)
 
     def split_heads(self, x: Array, parts: int) -> Sequence[Array]:
         return rows.split_heads(self.card, x, parts)
