@@ -5,7 +5,7 @@ the position before. A drafted token has no such states, so there the head's own
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -48,7 +48,7 @@ class Head(NamedTuple):
         last_only: bool = False,
         tree: Tree | None = None,
     ) -> tuple[Float[Array, "batch n vocab"], ModelCache]:
-        parents = _parent_slots(position[:, None] + jnp.arange(tokens.shape[1]), tree)
+        parents = parent_slots(position[:, None] + jnp.arange(tokens.shape[1]), tree)
         features = self._features(cache, jnp.broadcast_to(parents, tokens.shape))
         matrix = self.decoder.params[FUSION]
         backend = self.decoder.backend
@@ -67,12 +67,20 @@ class Head(NamedTuple):
         return x.reshape(*x.shape[:2], -1)
 
 
-def _parent_slots(slots: Int[Array, "batch n"], tree: Tree | None) -> Int[Array, "batch n"]:
+def parent_slots(slots: Int[Array, "batch n"], tree: Tree | None) -> Int[Array, "batch n"]:
     """In a tree, a token follows the last of the earlier slots that it sees."""
     if tree is None:
         return slots - 1
     every = jnp.arange(tree.mask.shape[-1])
     return jnp.where(tree.mask & (every < slots[..., None]), every, -1).max(-1)
+
+
+def propose_with(head: Any, state: DraftCache, context: Context) -> tuple[Proposal, DraftCache]:
+    """A chain or a tree, from a head that has a `Model`'s `score` and `max_positions`."""
+    draft, cached = ModelDrafter(head, max_lag=_LAG).propose(state, context)
+    assert cached is not None
+    # Drafted tokens were read with the head's own states, so their entries are not kept.
+    return draft, cached._replace(num_cached=jnp.minimum(cached.num_cached, context.length))
 
 
 class HeadDrafter(struct.PyTreeNode):
@@ -110,10 +118,7 @@ class HeadDrafter(struct.PyTreeNode):
             state = self._with_source(state, context)
         states = *context.layer_states, context.hidden_states
         head = Head(self.decoder, context.embed, states, context.length - 1)
-        draft, cached = ModelDrafter(head, max_lag=_LAG).propose(state, context)  # type: ignore[arg-type]
-        assert cached is not None
-        # Drafted tokens were read with the head's own states, so their entries are not kept.
-        return draft, cached._replace(num_cached=jnp.minimum(cached.num_cached, context.length))
+        return propose_with(head, state, context)
 
     def _with_source(self, state: DraftCache, context: Context) -> DraftCache:
         """Computes cross-attention's keys and values when a row drafts for the first time."""

@@ -4,7 +4,8 @@ A node's reach is the product of the confidences on its path. Each pass of the m
 nodes of the greatest reach by one token, and the best nodes of all depths are proposed.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +17,23 @@ from speculative.decoding.sampling import top_k
 from speculative.drafters.draft_cache import DraftCache
 from speculative.drafters.stepwise import wants_first
 
+S = TypeVar("S")
 
-class _Frontier(NamedTuple):
+
+class Children(NamedTuple):
+    """The tokens that may follow the nodes of a depth."""
+
+    log_chances: Float[Array, "batch #width n"]
+    tokens: Int[Array, "batch n"] | None = None  # None for the whole vocabulary.
+
+
+class Frontier(NamedTuple):
     """The nodes of the latest depth."""
 
     paths: Int[Array, "batch width gamma"]  # Their tokens, from the root down.
     log_reach: Float[Array, "batch width"]
     visible: Bool[Array, "batch width nodes"]  # Each one's ancestors, and itself.
+    parents: Int[Array, "batch width"]  # Their places in the frontier before.
 
 
 class _Grown(NamedTuple):
@@ -33,29 +44,78 @@ class _Grown(NamedTuple):
     log_reach: Float[Array, "batch nodes"]  # −inf where there is no node.
 
 
+def children(
+    context: Context,
+    logits: Float[Array, "batch n vocab"],
+    depth: Array | int,
+    paths: Int[Array, "batch n gamma"],
+    sharpness: float = 1.0,
+) -> Children:
+    """From the logits that follow each of the paths."""
+    scores = jax.vmap(context.scores, (1, None, 1), 1)(logits, depth, paths)  # type: ignore[type-var, misc]
+    return Children(jax.nn.log_softmax(sharpness * scores))
+
+
+def of_root(
+    context: Context, logits: Float[Array, "batch 1 vocab"], sharpness: float = 1.0
+) -> Children:
+    no_path = jnp.zeros((len(logits), 1, context.gamma), jnp.int32)
+    return children(context, logits, 0, no_path, sharpness)
+
+
 def grow_tree(
     model: Model, cached: DraftCache, context: Context, lag: int, sharpness: float
 ) -> tuple[Proposal, DraftCache]:
+    """With a pass of the model for each depth."""
     batch, capacity = context.tokens.shape
+    width = trees.frontier(context.nodes, context.gamma)
+    active = wants_first(context)
+    depths = jnp.tile(jnp.arange(width * context.gamma) // width, (batch, 1))
+
+    def expand(depth: Array, above: Frontier, cache: PyTree) -> tuple[Children, PyTree]:
+        tree = trees.lay_out(above.visible, depths, context.length, capacity)
+        slot = context.length + (depth - 1) * width
+        tokens = above.paths[..., depth - 1]
+        logits, cache = model.score(cache, tokens, slot, active * width, tree=tree)
+        return children(context, logits, depth, above.paths, sharpness), cache
+
+    logits, cached = cached.forward(model, context.length, active, lag, last_only=True)
+    draft, cache = grow(context, of_root(context, logits, sharpness), expand, cached.cache)
+    return draft, cached._replace(cache=cache)
+
+
+def grow(
+    context: Context,
+    first: Children,
+    expand: Callable[[Array, Frontier, S], tuple[Children, S]],
+    state: S,
+    is_cheap: bool = False,
+) -> tuple[Proposal, S]:
+    """`expand(depth, above, state)` gives the children of the nodes above, and the state.
+
+    If it `is_cheap`, a GPU grows every depth, and need not ask the host whether to go on.
+    """
+    batch = len(context.length)
     gamma = context.gamma
     width = trees.frontier(context.nodes, gamma)
     active = wants_first(context)
     nodes = jnp.arange(width * gamma)
-    depths = jnp.broadcast_to(nodes // width, (batch, len(nodes)))
 
-    def branch(depth: Array, logits: Array, above: _Frontier, grown: _Grown) -> tuple:
+    def branch(depth: Array, found: Children, above: Frontier, grown: _Grown) -> tuple:
         """Adds the best children of the nodes above."""
-        scores = jax.vmap(context.scores, (1, None, 1), 1)(logits, depth, above.paths)  # type: ignore[type-var, misc]
-        log_reach = above.log_reach[..., None] + jax.nn.log_softmax(sharpness * scores)
+        log_reach = above.log_reach[..., None] + found.log_chances
         is_open = active & (depth < context.limit)
         log_reach, choices = top_k(log_reach.reshape(batch, -1), width)
         log_reach = jnp.where(is_open[:, None], log_reach, -jnp.inf)
-        parents, tokens = jnp.divmod(choices, context.vocab_size)
+        parents, tokens = jnp.divmod(choices, found.log_chances.shape[-1])
+        if found.tokens is not None:
+            tokens = rows.take(found.tokens, tokens)
         own = nodes == depth * width + jnp.arange(width)[:, None]
-        frontier = _Frontier(
+        frontier = Frontier(
             rows.take(above.paths, parents).at[..., depth].set(tokens),
             jnp.where(tokens == context.eos, -jnp.inf, log_reach),
             rows.take(above.visible, parents) | own,
+            parents,
         )
         added = tokens, jnp.where(depth > 0, (depth - 1) * width + parents, -1), log_reach
         put = jax.lax.dynamic_update_slice_in_dim
@@ -63,30 +123,31 @@ def grow_tree(
             *(put(a, b, depth * width, 1) for a, b in zip(grown, added, strict=True))
         )
 
-    def goes_on(carry: tuple[Array, _Frontier, _Grown, PyTree]) -> Array:
+    def goes_on(carry: tuple[Array, Frontier, _Grown, S]) -> Array:
         depth, frontier, *_ = carry
         pays = context.pays(depth, jnp.exp(frontier.log_reach).sum(-1))
         return (active & pays & (depth < context.limit)).any()
 
-    def deepen(carry: tuple[Array, _Frontier, _Grown, PyTree]) -> tuple:
-        depth, frontier, grown, cache = carry
-        tree = trees.lay_out(frontier.visible, depths, context.length, capacity)
-        slot = context.length + (depth - 1) * width
-        tokens = frontier.paths[..., depth - 1]
-        logits, cache = model.score(cache, tokens, slot, active * width, tree=tree)
-        return depth + 1, *branch(depth, logits, frontier, grown), cache
+    def deepen(carry: tuple[Array, Frontier, _Grown, S]) -> tuple:
+        depth, frontier, grown, state = carry
+        found, state = expand(depth, frontier, state)
+        return depth + 1, *branch(depth, found, frontier, grown), state
 
     # The root is padded to the frontier's width with copies whose reach is 0.
-    logits, cached = cached.forward(model, context.length, active, lag, last_only=True)
-    root = _Frontier(
+    root = Frontier(
         jnp.zeros((batch, width, gamma), jnp.int32),
         jnp.full((batch, width), -jnp.inf, jnp.float32).at[:, 0].set(0),
         jnp.zeros((batch, width, len(nodes)), bool),
+        jnp.zeros((batch, width), jnp.int32),
     )
-    empty = _Grown(depths, depths, jnp.full(depths.shape, -jnp.inf, jnp.float32))
-    first = branch(jnp.int32(0), jnp.repeat(logits, width, 1), root, empty)
-    *_, grown, cache = jax.lax.while_loop(goes_on, deepen, (jnp.int32(1), *first, cached.cache))
-    return _best(grown, context.nodes), cached._replace(cache=cache)
+    zeros = jnp.zeros((batch, len(nodes)), jnp.int32)
+    empty = _Grown(zeros, zeros, jnp.full(zeros.shape, -jnp.inf, jnp.float32))
+    carry: Any = (jnp.int32(1), *branch(jnp.int32(0), first, root, empty), state)
+    if is_cheap and context.on_gpu:
+        *_, grown, state = jax.lax.fori_loop(1, gamma, lambda _, carry: deepen(carry), carry)
+    else:
+        *_, grown, state = jax.lax.while_loop(goes_on, deepen, carry)
+    return _best(grown, context.nodes), state
 
 
 def _best(grown: _Grown, count: int) -> Proposal:
