@@ -10,9 +10,11 @@ from speculative.drafters.distilled import DistilledDraftConfig
 from speculative.drafters.external import ExternalDraftConfig
 from speculative.drafters.model import ModelDraftConfig
 from speculative.drafters.ngram import NgramDraftConfig
+from speculative.drafters.published.config import PublishedHeadConfig
 from speculative.drafters.quantized import SelfDraftConfig
 from speculative.drafters.random import RandomDraftConfig
 from speculative.errors import Error
+from speculative.loading.head_formats import IsDraftHead
 from speculative.loading.names import pinned
 from speculative.loading.target import Name, Target, as_name
 
@@ -54,7 +56,10 @@ def parse_draft(name: str, target: Target | None) -> DraftConfig:
         if inner.shares_cache:
             raise Error(f"draft is {name!r}; self drafts only for the target, so put it last.")
         return CascadeDraftConfig(inner, middle)
-    return next(filter(None, (kind.parse(name, target) for kind in DRAFT_CONFIGS)))
+    try:
+        return next(filter(None, (kind.parse(name, target) for kind in DRAFT_CONFIGS)))
+    except IsDraftHead as head:  # Only its config.json tells it from a model.
+        return PublishedHeadConfig.of_head(name, head, target)
 
 
 def pinned_draft(draft: Draft) -> Draft:

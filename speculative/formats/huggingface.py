@@ -5,8 +5,11 @@ import pickle
 import zipfile
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes
+import numpy as np
+import safetensors
 import xxhash
 from packaging.version import Version
 
@@ -59,6 +62,19 @@ class WeightFiles:
                 tensors |= _read_pickled(path)
         return tensors
 
+    def integers(self, name: str) -> np.ndarray | None:
+        """A small tensor that is no weight, under any prefix. None if it is absent or of floats."""
+        for path in self.fetch():
+            is_safe = path.suffix == ".safetensors"
+            stored = safetensors_file.read_header(path)[0] if is_safe else _load_pickled(path)
+            for key in (key for key in stored if key.rpartition(".")[2] == name):
+                if is_safe and stored[key].dtype in ("I32", "I64"):
+                    with safetensors.safe_open(path, "numpy") as file:
+                        return file.get_tensor(key)
+                if str(getattr(stored[key], "dtype", "")) in ("torch.int32", "torch.int64"):
+                    return np.array(stored[key].tolist())  # type: ignore[union-attr]
+        return None
+
     def fingerprint(self) -> str:
         """The hub's commit, or a digest of the bytes of a folder's files."""
         return self._files.revision or " ".join(map(_digest, self.fetch()))
@@ -104,14 +120,14 @@ def _require_torch(purpose: str) -> None:
         )
 
 
-def _read_pickled(path: Path) -> dict[str, Tensor]:
-    """A .bin file's float tensors. No code in it is run. Only PyTorch's zip format is mapped."""
+def _load_pickled(path: Path) -> dict[str, Any]:
+    """A .bin file's content. No code in it is run. Only PyTorch's zip format is mapped."""
     _require_torch(f"Reading {path}")
     import torch
 
     try:
         stored = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-        entries = stored.items()
+        return dict(stored.items())
     except pickle.UnpicklingError as error:
         raise Error(
             f"{path} is damaged, or holds objects that could run code; save only the weights, "
@@ -120,8 +136,14 @@ def _read_pickled(path: Path) -> dict[str, Tensor]:
     except Exception as error:  # Damaged bytes may fail anywhere in torch.
         raise damaged(path, error) from error
 
+
+def _read_pickled(path: Path) -> dict[str, Tensor]:
+    """A .bin file's float tensors."""
+    stored = _load_pickled(path)
+    import torch
+
     tensors: dict[str, Tensor] = {}
-    for name, value in entries:
+    for name, value in stored.items():
         dtype = value.dtype if isinstance(value, torch.Tensor) else None
         if dtype == torch.bfloat16:  # NumPy has no bfloat16.
             bits = value.detach().view(torch.int16).numpy()

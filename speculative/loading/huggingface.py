@@ -22,16 +22,18 @@ from speculative.formats.tensors import (
 from speculative.kernels import Backend
 from speculative.loading import hosts
 from speculative.loading.checkpoint import Checkpoint, Weights
+from speculative.loading.head_formats import IsDraftHead, head_kind
 from speculative.models import registry
 from speculative.models.config import ModelConfig
 from speculative.models.config_json import ConfigJson
 from speculative.models.model import LoadedModel
-from speculative.models.parameters import EMBEDDING, OUTPUT, Parameter
+from speculative.models.parameters import EMBEDDING, OUTPUT, Parameter, Table
 from speculative.text import Tokenizer, folder_tokenizer
 from speculative.text.auto_tokenizer import TOKENIZER_FILES
 
 _OTHER_MODEL = "see docs/checkpoints.md for what is supported"
 _MERGE = "merge it with PEFT's merge_and_unload, and name the merged model"
+_OLD_EAGLE = "it is an EAGLE-1 or EAGLE-2 head, which is not supported; use an EAGLE-3 head"
 _ONE_MODEL = "use the files of one whole model"
 _FORCED_KEYS = ("forced_bos_token_id", "forced_eos_token_id")
 # transformers saves these, or once did, although it computes them or may never read them.
@@ -64,6 +66,8 @@ class HuggingFaceCheckpoint(Checkpoint):
             raise Error(
                 f"{self._base.name} has no config.json{at}; give a Hugging Face or T5X checkpoint."
             )
+        if kind := head_kind(stored):
+            raise IsDraftHead(self._base, kind)
         if self._base is not self._files and stored.get("quantization_config"):
             raise Error(
                 f"The base model of {name}, {self._base.name}, is a quantized copy; name the "
@@ -112,9 +116,11 @@ class HuggingFaceCheckpoint(Checkpoint):
                 if not copies and parameter.default:
                     copies = [in_memory(parameter.default(*parameter.shape))]
                 if not copies and not parameter.tied:
+                    if named.get("fc.weight"):  # Such a head has the config of a small Llama.
+                        raise Error(f"Cannot run {self.name}: {_OLD_EAGLE}.")
                     raise ValueError(f"it lacks the tensor {parameter.stored[0]}")
                 tensors[name] = _tied_tensor(copies or [tensors[EMBEDDING]], parameter)
-            _check_shapes(config, tensors)
+            check_shapes(config.parameters, tensors)
             self._name_unused(named)
             config = self.corrected_config(tensors)
         if self._adapter is not None:
@@ -210,8 +216,8 @@ def _tied_tensor(copies: list[Tensor], parameter: Parameter) -> Tensor:
     return copies[0]
 
 
-def _check_shapes(config: ModelConfig, tensors: dict[str, Tensor]) -> None:
-    for name, parameter in config.parameters.items():
+def check_shapes(table: Table, tensors: dict[str, Tensor]) -> None:
+    for name, parameter in table.items():
         shape = parameter.shape[::-1] if parameter.transposed else parameter.shape
         if tensors[name].shape != shape:
             raise ValueError(
@@ -233,5 +239,5 @@ def _adapted(config: ModelConfig, base: dict[str, Tensor], adapter: lora.Adapter
     adapter.require_all_applied()
     # An adapter that was trained with added tokens carries the enlarged embedding.
     config = dataclasses.replace(config, vocab_size=tensors[EMBEDDING].shape[0])
-    _check_shapes(config, tensors)
+    check_shapes(config.parameters, tensors)
     return Weights(config, tensors)

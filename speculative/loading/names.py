@@ -24,13 +24,16 @@ _LIKE_A_SHORT_NAME = re.compile(r"(flan_|m|um|by)?t5_\w+")
 def open_checkpoint(
     name: str, revision: str | None = None, params: Arrays | None = None
 ) -> Checkpoint:
-    """Each host finds the latest commit or step by itself, so they compare what they found.
-
-    `params` take the place of the stored weights.
-    """
+    """`params` take the place of the stored weights."""
     checkpoint = hosts.on_every_host(lambda: _open(name, revision))
     if params is not None:
         checkpoint = MemoryCheckpoint(checkpoint, params)
+    require_same_on_all_hosts(name, checkpoint)
+    return checkpoint
+
+
+def require_same_on_all_hosts(name: str, checkpoint: Checkpoint) -> None:
+    """Each host finds the latest commit or step by itself, so they compare what they found."""
     if hosts.are_several():
         own = hosts.on_every_host(checkpoint.fingerprint), checkpoint.generation_config
         first, *others = hosts.from_every_host(own)
@@ -40,7 +43,6 @@ def open_checkpoint(
                     f"Processes 0 and {process} found different versions of {name}; name its "
                     "revision or its step, or copy the same files to every host."
                 )
-    return checkpoint
 
 
 def _open(name: str, revision: str | None) -> Checkpoint:
