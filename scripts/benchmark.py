@@ -85,6 +85,8 @@ def main() -> None:
             suite.add_argument("--dtypes", nargs="+", default=DTYPES)
             suite.add_argument("--sizes", nargs="+", type=int, default=default.SIZES)
             suite.add_argument("--gammas", nargs="+", type=int, default=[], help="to race too")
+            suite.add_argument("--temperature", type=float, default=0.0)
+            suite.add_argument("--verifier", help="for sampling")
             suite.add_argument("--seconds", type=float, default=10, help="of the default, a cell")
             suite.add_argument("--warm_ups", type=int, default=1, help="uncounted races before it")
         if name == "drafters":

@@ -31,7 +31,9 @@ def _race(
     gammas: list[int | str] = ["auto", 0, *arguments.gammas]
     tallies = {gamma: Tally() for gamma in gammas}
     usual: dict[str, Any] = {"max_new_tokens": _LIMIT, "max_input_tokens": samples.INPUT_TOKENS}
+    usual |= {"temperature": arguments.temperature, "verifier": arguments.verifier}
     for turn, batch in enumerate(batches):
+        usual["seed"] = turn if arguments.temperature else None
         for gamma in gammas[:: (-1) ** turn]:
             began = time.perf_counter() - generator.programs.seconds
             results = generator.generate(
