@@ -1,17 +1,20 @@
 """`speculative.decode`: the loop as a pure function, for a user's own `jax.jit` and mesh."""
 
 import os
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from speculative.decoding import checks, rows
 from speculative.decoding.protocols import Drafter, Inputs, Model
 from speculative.decoding.sampling import Sampling
 from speculative.decoding.state import BatchInputs
+from speculative.drafters.config import DraftConfig
 from speculative.drafters.external import ExternalDraftConfig
+from speculative.drafters.quantized import SelfDraftConfig
 from speculative.engine.embedded import run_to_the_end
 from speculative.engine.rules_builder import RulesBuilder
 from speculative.errors import Error, excerpt
@@ -19,7 +22,7 @@ from speculative.generator import Generator
 from speculative.models.config import SpecialTokens
 from speculative.models.model import LoadedModel
 from speculative.options import DECLARATIONS, Options
-from speculative.options.validation import is_whole, require, require_whole
+from speculative.options.validation import MAX_NUMBER, is_whole, require, require_whole
 from speculative.policy.policy import Policy
 
 
@@ -34,39 +37,49 @@ class Decoded(NamedTuple):
 
 def decode(
     target: Model,
-    drafter: Drafter | None,
+    drafter: Drafter | Literal["self"] | None,
     inputs: Inputs,
     *,
     max_new_tokens: int,
     eos: int | tuple[int, ...] | list[int] | None,
     seed: int | Array | None = 0,
+    temperature: float | Array = 0.0,
     **keywords: Any,
 ) -> Decoded:
     """Decodes one padded batch. `eos` is one stop token, several, or None.
 
-    The other keywords are those of `Generator.generate` that need no text. All but `seed` are
-    static. Pass the target and the drafter as arguments of your `jit`, or their weights become
+    `seed` is a number or a JAX key. `temperature` is a number, or an array with one for all rows
+    or for each. Both may be traced. The other keywords are static, and are those of
+    `Generator.generate` that need no text. The drafter "self" is made from the target in each
+    call. Pass the target and a drafter object as arguments of your `jit`, or their weights become
     constants of its program.
     """
     for name in (k for k, option in DECLARATIONS.items() if option.needs_text and k in keywords):
         raise Error(f"decode works on one batch of token ids, and takes no {name}; leave it out.")
     _require_loaded("target", target)
-    _require_loaded("drafter", drafter)
+    draft = _draft_config(drafter, target)
     require_whole("max_new_tokens", max_new_tokens, 1)
     seed = 0 if seed is None else seed
     known_seed = {} if isinstance(seed, jax.Array) else {"seed": seed}
+    is_array = isinstance(temperature, jax.Array | np.ndarray)
+    if is_array and keywords.get("num_beams", 1) != 1:
+        raise Error("Beam search takes no temperature; leave it or num_beams out.")
+    # An array gets the program that samples, in which a row at 0 is greedy.
+    known = {"max_new_tokens": max_new_tokens, "temperature": 1.0 if is_array else temperature}
     search = {"beam_search": target.beam_search} if isinstance(target, LoadedModel) else {}
-    options = Options.from_keywords(
-        search | keywords | known_seed | {"max_new_tokens": max_new_tokens}
-    )
+    options = Options.from_keywords(search | keywords | known_seed | known)
     if options.logprobs and options.num_beams > 1:
         raise Error("decode gives no logprobs for beams; leave logprobs or num_beams out.")
     inputs = checks.checked_inputs(inputs)
-    decoder = _decoder(target, drafter, _stop_tokens(eos), options, len(inputs.prefix))
-    index = jnp.arange(len(inputs.prefix))
-    batch_inputs = BatchInputs(
-        inputs, jnp.full_like(index, max_new_tokens), jnp.uint32(seed), index
-    )
+    batch = len(inputs.prefix)
+    decoder = _decoder(target, draft, _stop_tokens(eos), options, batch)
+    if options.temperature:
+        sampling = Sampling(*options.sampling)
+        if is_array:
+            by_row = _temperatures(jnp.asarray(temperature, jnp.float32), batch)
+            sampling = sampling.replace(temperature=jnp.repeat(by_row, options.samples))
+        decoder = decoder.with_sampling(sampling)
+    batch_inputs = BatchInputs(inputs, jnp.full(batch, max_new_tokens), *_seeding(seed, batch))
     final = run_to_the_end(decoder, batch_inputs, max_new_tokens)
 
     start = final.start
@@ -102,8 +115,17 @@ def _require_loaded(role: str, given: object) -> None:
         raise Error(f"The {role} is a Generator; give its .{role}.")
 
 
+def _draft_config(drafter: Any, target: Model) -> DraftConfig | None:
+    if isinstance(drafter, str) and drafter == SelfDraftConfig.name:
+        if not isinstance(target, LoadedModel):
+            raise Error("self needs a target that was loaded; give a drafter object, or None.")
+        return SelfDraftConfig()
+    _require_loaded("drafter", drafter)
+    return None if drafter is None else ExternalDraftConfig(drafter)
+
+
 def _decoder(
-    target: Any, drafter: Drafter | None, stop: tuple[int, ...], options: Options, batch: int
+    target: Any, draft: DraftConfig | None, stop: tuple[int, ...], options: Options, batch: int
 ) -> Any:
     special = SpecialTokens(stop, start=0)
     if isinstance(target, LoadedModel):
@@ -111,9 +133,39 @@ def _decoder(
     else:
         target = checks.CheckedModel.adopt(target)
     rules = RulesBuilder(special, target.vocab_size).rules(options)
-    drafts = [] if drafter is None or options.gamma == 0 else [ExternalDraftConfig(drafter)]
-    decoder: Any = Policy(target, drafts).guessed_decoder(options, rules, batch * options.samples)
-    return decoder.with_sampling(Sampling(*options.sampling)) if options.temperature else decoder
+    drafts = [] if draft is None or options.gamma == 0 else [draft]
+    return Policy(target, drafts).guessed_decoder(options, rules, batch * options.samples)
+
+
+def _temperatures(given: Array, batch: int) -> Float[Array, " batch"]:
+    """A traced value is checked when the program runs, and its error ends that program."""
+    if given.shape not in ((), (batch,)):
+        raise Error(f"temperature has the shape {given.shape}; give one number, or {batch}.")
+    is_valid = ((given >= 0) & (given <= MAX_NUMBER)).all()
+
+    def check(is_valid: Array) -> None:
+        if not is_valid:
+            raise Error("temperature is negative or not a number; set it to 0 (greedy) or more.")
+
+    if isinstance(is_valid, jax.core.Tracer):
+        jax.lax.cond(is_valid, lambda: None, lambda: jax.debug.callback(check, is_valid))
+    else:
+        check(is_valid)
+    return jnp.broadcast_to(given, (batch,))
+
+
+def _seeding(seed: int | Array, batch: int) -> tuple[Array, Array]:
+    """The seed and the index of each row. A key fills both, so that its 64 bits count."""
+    index = jnp.arange(batch)
+    if not isinstance(seed, jax.Array):
+        return jnp.uint32(seed), index
+    is_typed_key = jnp.issubdtype(seed.dtype, jax.dtypes.prng_key)
+    if is_typed_key and seed.ndim:
+        raise Error(f"seed holds {seed.size} keys; give one, from which each row gets its own.")
+    if is_typed_key or (seed.dtype == jnp.uint32 and seed.shape == (2,)):  # From `PRNGKey`.
+        own, first = jax.random.bits(seed, (2,), jnp.uint32)
+        return own, first + index.astype(jnp.uint32)
+    return jnp.uint32(seed), index
 
 
 def _stop_tokens(eos: Any) -> tuple[int, ...]:

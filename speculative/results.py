@@ -38,7 +38,7 @@ class Result:
     draft: str = "none"  # The drafter that was used, as `load` would name it.
     cached_tokens: int = 0  # Of the input: those that the target did not have to read again.
     seed: int | None = None  # When sampling: the seed that repeats the call.
-    logprobs: list[float] | None = None  # On request: of the target's raw logits.
+    logprobs: list[float] | None = None  # On request: of the raw logits, or as sampled.
 
     def to_json(self) -> dict[str, Any]:
         fields = {k: v for k, v in vars(self).items() if k != "blocks" and v is not None}

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from speculative.decoding import drafting, rows, trees
+from speculative.decoding import drafting, logprobs, rows, trees
 from speculative.decoding.costs import DEFAULT_ALPHA, Costs
 from speculative.decoding.protocols import (
     Drafter,
@@ -100,9 +100,9 @@ class Decoder(struct.PyTreeNode):
             cache = self.target.keep(state.target, slots, state.length, accepted)
             state = state.replace(target=cache)
         if self.rules.logprobs:
-            logprobs = self._logprobs(rows.take(logits, path), tokens)
+            recorded = logprobs.of_block(self.rules, state.history, rows.take(logits, path), tokens)
             state = state.replace(
-                token_stats=rows.write(state.token_stats, state.length, logprobs, added)
+                token_stats=rows.write(state.token_stats, state.length, recorded, added)
             )
         own = jnp.where(rejected >= 0, REPLACED + rejected, TARGET)
         origin = jnp.where(rows.first(accepted, tokens.shape[1]), DRAFT, own[:, None])
@@ -126,11 +126,6 @@ class Decoder(struct.PyTreeNode):
             return stops
         found = jax.vmap(lambda n: phrases.found(state.history.extended(tokens, n)), out_axes=1)
         return stops | found(1 + jnp.arange(tokens.shape[1]))
-
-    def _logprobs(self, logits: Array, tokens: Int[Array, "batch n"]) -> Float[Array, "batch n"]:
-        scores = self.rules.sampling.scores(logits) if self.rules.logprobs == "sampled" else logits
-        chosen = jnp.take_along_axis(scores, tokens[..., None], -1)[..., 0]
-        return chosen - jax.nn.logsumexp(scores, -1)
 
     def start(self, batch_inputs: BatchInputs, capacity: int) -> DecodeState:
         state = prefill(self.target, self.drafter, batch_inputs, capacity)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -52,7 +52,7 @@ class RulesBuilder:
             lenience=_traced(options.lenience, off=1),
             stop_tokens=self.stop_tokens(options),
             verifier=verifier,
-            logprobs="raw" if options.logprobs and options.num_beams == 1 else None,
+            logprobs=_recorded_logprobs(options),
         )
 
     def _processors(self, options: Options) -> Iterator[processors.Processor]:
@@ -113,6 +113,13 @@ class RulesBuilder:
     def _token_bytes(self) -> list[bytes]:
         assert self._tokenizer is not None
         return self._tokenizer.token_bytes()
+
+
+def _recorded_logprobs(options: Options) -> Literal["raw", "sampled"] | None:
+    """A beam search's are scored afterwards."""
+    if not options.logprobs or options.num_beams > 1:
+        return None
+    return "sampled" if options.logprobs == "sampled" else "raw"
 
 
 def _traced(value: float | None, off: float | None = None) -> Any:

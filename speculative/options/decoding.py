@@ -202,8 +202,10 @@ class Options:
     num_return_sequences: int = option(
         1, "output", whole(1, MAX_BEAMS), "Samples, or best beams, for each input. Default 1."
     )
-    logprobs: bool = option(
-        False, "output", SWITCH, "Print JSON Lines, with the log-probability of each token.",
+    logprobs: bool | str = option(
+        False, "output",
+        Domain("switch", lambda value: value in (True, False, "sampled"), "True, False or sampled"),
+        "Print JSON Lines, with the log-probability of each token.",
         transformers_name="output_scores",
     )  # fmt: skip
     generation_config: str | None = option(
@@ -241,6 +243,7 @@ class Options:
         self._check_drafting()
         self._check_controls()
         self._check_beams()
+        self._check_logprobs()
 
     # The rest of the checks are between options.
 
@@ -305,6 +308,14 @@ class Options:
                 f"{width} beams with gamma {self.gamma} make a tree of over {MAX_BEAM_NODES} "
                 "tokens; lower gamma, num_beams or draft_beams."
             )
+
+    def _check_logprobs(self) -> None:
+        for name in ("num_beams", "lenience"):
+            if self.logprobs == "sampled" and getattr(self, name) != 1:
+                raise Error(
+                    f"With {name}, tokens are not drawn from the distribution that logprobs="
+                    f'"sampled" gives; leave {name} out, or set logprobs=True.'
+                )
 
     @property
     def chosen_verifier(self) -> str | Callable:

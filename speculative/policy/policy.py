@@ -73,12 +73,10 @@ class Policy:
     def with_target(self, target: LoadedModel) -> Self:
         """For other weights of the same model. Timings carry over, and a user's drafter stays."""
         other = copy.copy(self)
-        other._target = target
+        vars(other)["_target"] = target
         if not self._has_own_drafter:
-            other._built = {
-                name: following(each, self._target, target) for name, each in self._built.items()
-            }
-            other._drafters = self._on_mesh(other._built)
+            built = {name: following(d, self._target, target) for name, d in self._built.items()}
+            vars(other).update(_built=built, _drafters=self._on_mesh(built))
         return other
 
     @property

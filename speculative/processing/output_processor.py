@@ -58,11 +58,15 @@ class OutputProcessor:
         # A beam slot that never finished has no tokens, not even the forced ones.
         outputs = [[*prompt.forced, *row.tokens] if row.tokens else [] for row in rows]
         logprobs: Sequence[list[float] | None] = [None] * len(rows)
-        if options.logprobs and (beams or prompt.forced):  # The loop did not record these.
+        is_sampled = options.logprobs == "sampled"
+        if options.logprobs and not is_sampled and (beams or prompt.forced):
+            # The loop did not record these.
             scored = self._score([(prompt, tokens) for tokens in outputs])
             logprobs = [each.logprobs or [-math.inf] for each in scored]
         elif options.logprobs:
-            logprobs = [row.token_stats.tolist() for row in rows if row.token_stats is not None]
+            certain = [0.0] * len(prompt.forced)
+            recorded = (row.token_stats for row in rows)
+            logprobs = [certain + each.tolist() for each in recorded if each is not None]
         return [
             Result(
                 text=self._text_until_stop(prompt, tokens, options),
