@@ -15,6 +15,7 @@ from speculative.decoding.rules import Rules
 from speculative.drafters.config import DraftConfig, Load
 from speculative.drafters.registry import Draft, draft_configs
 from speculative.engine import recovery, scoring, shapes
+from speculative.engine.background import Background
 from speculative.engine.batch import Batch, Control
 from speculative.engine.prefill import Prefiller
 from speculative.engine.prefix_cache import PrefixCache
@@ -23,8 +24,9 @@ from speculative.engine.request import Prompt, Request
 from speculative.engine.rules_builder import RulesBuilder
 from speculative.engine.scheduler import Models, Scheduler
 from speculative.engine.turns import alone_on_mesh
-from speculative.errors import Error
-from speculative.loading import placement
+from speculative.errors import Error, logger
+from speculative.kernels import Backend, XlaBackend
+from speculative.loading import params, placement, sharding
 from speculative.loading.checkpoint import Checkpoint
 from speculative.loading.target import Name, Target
 from speculative.models.model import LoadedModel
@@ -41,6 +43,7 @@ from speculative.text.chat import ChatInput
 from speculative.text.tokenizer import Tokenizer
 
 Input = ChatInput | Sequence[int]  # Text, a conversation or token ids.
+FirstCall = Callable[[], tuple[Sequence[Prompt], Options]]
 
 _SEED_STEP = 0x9E3779B1  # Keeps a generator's own seeds clear of the small ones that users pick.
 _PREFIX_CACHE_SHARE = 1 / 8  # Of the memory that is free after loading.
@@ -61,9 +64,15 @@ def load(target: Name, draft: Draft = "auto", **options: Any) -> "Generator":
 
 
 def load_generators(
-    target: Target, drafts: Sequence[Draft], loading: LoadOptions = DEFAULT_LOADING
+    target: Target,
+    drafts: Sequence[Draft],
+    loading: LoadOptions = DEFAULT_LOADING,
+    first_call: FirstCall | None = None,
 ) -> Iterator["Generator"]:
-    """A generator for each draft, all sharing one copy of the target. Cheap checks come first."""
+    """A generator for each draft, all sharing one copy of the target. Cheap checks come first.
+
+    With spare cores, the programs for the first generator's `first_call` compile during the load.
+    """
     named = [draft_configs(draft, target) for draft in drafts]
     configs = [config for configs in named for config in configs or ()]
     others = {each.name: each for config in configs for each in config.checkpoints}.values()
@@ -76,10 +85,46 @@ def load_generators(
     placement.require_room(checkpoint, other_configs, backend, devices)
     for other in others:
         other.fetch()
+    # The native kernels' weights have shapes that depend on their values.
+    if first_call and isinstance(backend, XlaBackend) and Programs(backend).spare_cores:
+        _begin_compiling(target, backend, named[0], first_call)
     model = checkpoint.load(backend)
     if target.tokenizer is not None:
         target.tokenizer.wait()
     return (Generator(target, model, configs) for configs in named)
+
+
+def _begin_compiling(
+    target: Target, backend: Backend, drafts: Sequence[DraftConfig] | None, first_call: FirstCall
+) -> None:
+    """From shapes alone. The loaded generator will find the programs, and give any notices."""
+    with _quiet():
+        prompts, options = first_call()
+        model = _shapes_of(target.checkpoint, backend)
+        configs = drafts
+        if configs is None:
+            free = placement.free_bytes() - sharding.bytes_per_device(model.config, backend)
+            sibling = defaults.open_sibling(target)
+            configs = defaults.default_drafts(ModelTiming.of(model), sibling, free)
+        if prompts:
+            generator = Generator(target, model, configs, _shapes_of, is_default=drafts is None)
+            generator.first_batch(prompts, options).prepare()
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    logger.addFilter(nothing := lambda record: False)
+    try:
+        yield
+    finally:
+        logger.removeFilter(nothing)
+
+
+def _shapes_of(checkpoint: Checkpoint, backend: Backend, bits: int | None = None) -> LoadedModel:
+    """What `Checkpoint.load` will give, with the config that the tensors have corrected."""
+    config = checkpoint.weights.config
+    shapes = params.abstract_params(config, backend, bits)
+    return LoadedModel(shapes, config, backend, beam_search=checkpoint.beam_search)
 
 
 class Generator:
@@ -106,6 +151,7 @@ class Generator:
         with alone_on_mesh(model.backend):
             self._models = Models(Policy(model, drafts, is_default, load, source.checkpoint.name))
         self.programs = Programs(model.backend)
+        self.background = Background(self.programs)
         self.rules_builder = RulesBuilder(
             model.special, model.vocab_size, self.tokenizer, model.has_encoder
         )
@@ -159,7 +205,7 @@ class Generator:
             return [result for request in finished for result in outputs.results(request)]
 
     def stream(self, text: Input, **options: Any) -> Stream:
-        """Yields the text of one input as each block adds to it. The keywords are `generate`'s.
+        """Yields the text of one input piece by piece as it grows. The keywords are `generate`'s.
 
         Its `result` is set at the end. Beam search yields once, because its best beam is known
         only then.
@@ -312,7 +358,7 @@ class Generator:
 
     def _scheduler(self, control: Control, prefiller: Prefiller | None = None) -> Scheduler:
         prefiller = prefiller or Prefiller(self.programs)
-        return Scheduler(self._models, control, self.rules_builder, prefiller)
+        return Scheduler(self._models, control, self.rules_builder, prefiller, self.background)
 
     def _requests(
         self,

@@ -20,7 +20,7 @@ import speculative
 from speculative.cli.main import main
 from speculative.cost_model.passes import ModelTiming, PassTimes
 from speculative.engine import programs
-from speculative.hardware import clock, profiles
+from speculative.hardware import clock, profiles, spare_cores
 from speculative.loading.names import open_checkpoint
 from speculative.policy import timing_cache
 from tests import bucket as stand_in
@@ -83,6 +83,12 @@ def fake_clock(request, monkeypatch):
     monkeypatch.setattr(timing_cache, "_path", lambda *subject: None)
     monkeypatch.setattr(timing_cache, "forget_passes", lambda model: None)
     monkeypatch.setattr(timing_cache, "time_passes", guessed_passes)
+
+
+@pytest.fixture(autouse=True)
+def no_spare_cores(monkeypatch):
+    """On a large machine too, nothing compiles in the background unless a test asks for it."""
+    monkeypatch.setattr(spare_cores, "count", lambda platform: 0)
 
 
 def guessed_passes(model):

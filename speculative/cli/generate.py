@@ -6,12 +6,14 @@ Decodes each TEXT, or each input in --input or standard input. For example:
       "translate English to German: The house is wonderful."
 """
 
+import contextlib
 import dataclasses
+import functools
 import itertools
 import json
 import sys
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rich.console import Console
 
@@ -25,7 +27,7 @@ from speculative.options import LoadOptions, Options
 from speculative.results import Result
 
 if TYPE_CHECKING:
-    from speculative.engine.request import Request
+    from speculative.engine.request import Prompt, Request
     from speculative.generator import Generator
     from speculative.processing.output_processor import OutputProcessor
     from speculative.processing.streams import Stream
@@ -96,14 +98,31 @@ def run(arguments: flags.Arguments) -> None:
         options_of(row)  # A bad setting is reported before the weights load.
 
     from speculative.generator import load_generators
+    from speculative.processing.input_processor import InputProcessor
 
-    (generator,) = load_generators(target, [load.get("draft", "auto")], LoadOptions.among(load))
+    first = options.batch_size or (FIRST_WINDOW if compare else source.first_window())
+
+    def first_call() -> tuple[list["Prompt"], Options]:
+        """A guess. An input that is refused will be reported in its turn."""
+        read = InputProcessor.of(target).prompt
+        prompts = []
+        with contextlib.suppress(Error):
+            for row in itertools.islice(source.rows(target.tokenizer), first):
+                prompts += [read(0, content, options) for content in row.contents[:1]]
+        return prompts, options
+
+    drafts = [load.get("draft", "auto")]
+    can_reread = source.total is not None
+    (generator,) = load_generators(
+        target, drafts, LoadOptions.among(load), first_call if can_reread else None
+    )
     input_processor = generator.input_processor
     outputs = generator.output_processor()
     summary = display.Summary()
     indices = itertools.count()
     has_text = generator.tokenizer is not None
-    streams = live and has_text and options.batch_size == options.num_return_sequences == 1
+    is_single = options.batch_size == options.num_return_sequences == 1
+    streams = live and has_text and is_single and not compare  # Both sides must be timed alike.
 
     def inputs() -> Iterator[_Input]:
         for row in source.rows(generator.tokenizer):
@@ -132,7 +151,6 @@ def run(arguments: flags.Arguments) -> None:
 
     if trace and not arguments.flags.get("quiet"):
         Console(stderr=True).print(display.LEGEND)
-    first = options.batch_size or FIRST_WINDOW
     largest = first if compare or streams else LARGEST_WINDOW
     with progress.bar("Decoding", source.total, not streams and source.total != 1) as advance:
         for window in source.windows(inputs(), first, largest, single_host):
@@ -156,26 +174,47 @@ def _decode(
 
     requests = [entry.request for entry in window if entry.request]
     waiting = iter(window)
-    scheduler = generator.scheduler() if compare else generator.shared_scheduler
+    scheduler = generator.shared_scheduler
+    plains: dict[Request, list[Result]] = {}
     decoded: Iterable[tuple[Request, list[Result]]]
-    if streams and all(request.options.num_return_sequences == 1 for request in requests):
+    if compare:
+        drafted, plain = _compared(generator, outputs, window)
+        decoded = zip(requests, drafted, strict=True)
+        plains = dict(zip(requests, plain, strict=True))
+    elif streams and all(request.options.num_return_sequences == 1 for request in requests):
         decoded = ((r, [_streamed(Stream(scheduler, r, outputs))]) for r in requests)
     else:
         decoded = ((r, outputs.results(r)) for r in scheduler.complete(requests))
-    plains: dict[int, list[Result]] = {}
-    if compare:
-        decoded = list(decoded)
-        plain = [
-            to_request(row, request.prompt, dataclasses.replace(request.options, gamma=0))
-            for row, request in window
-            if request
-        ]
-        plains = {r.prompt.index: outputs.results(r) for r in generator.scheduler().complete(plain)}
     for request, results in decoded:
         while (entry := next(waiting)).request is not request:
             yield entry, []
-        yield entry, list(itertools.zip_longest(results, plains.get(request.prompt.index, ())))
+        yield entry, list(itertools.zip_longest(results, plains.get(request, ())))
     yield from ((entry, []) for entry in waiting)
+
+
+def _compared(
+    generator: "Generator", outputs: "OutputProcessor", window: list[_Input]
+) -> tuple[list[list[Result]], list[list[Result]]]:
+    """Each input's results as they were asked for, and from plain decoding."""
+    from speculative.profiling.benchmark import warm
+
+    entries = [(row, request) for row, request in window if request]
+
+    def decode(changes: dict[str, Any]) -> list[list[Result]]:
+        requests = [
+            to_request(row, request.prompt, dataclasses.replace(request.options, **changes))
+            for row, request in entries
+        ]
+        return [outputs.results(each) for each in generator.scheduler().complete(requests)]
+
+    # Windows take turns, so that neither side is always first.
+    is_plain_first = bool(entries) and entries[0][1].prompt.index // len(entries) % 2
+    sides: list[dict[str, Any]] = [{}, {"gamma": 0}]
+    order = -1 if is_plain_first else 1
+    drafted, plain = [warm(generator, functools.partial(decode, s)) for s in sides[::order]][
+        ::order
+    ]
+    return drafted, plain
 
 
 def _streamed(stream: "Stream") -> Result:

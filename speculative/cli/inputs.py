@@ -72,6 +72,13 @@ class Source(NamedTuple):
                     input_processor.read(0, given, options, label), given, options, label
                 )
 
+    def first_window(self) -> int:
+        """On an accelerator, a small batch would take longer to compile than a full one to run."""
+        import jax
+
+        is_file = self.total is not None
+        return LARGEST_WINDOW if is_file and jax.default_backend() != "cpu" else FIRST_WINDOW
+
     def windows(
         self, items: Iterable[T], first: int, largest: int, single_host: bool
     ) -> Iterator[list[T]]:

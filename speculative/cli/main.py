@@ -1,5 +1,6 @@
 """Runs a command, and turns its errors into one line and an exit status."""
 
+import atexit
 import contextlib
 import importlib
 import io
@@ -21,6 +22,7 @@ from speculative.errors import (
     printable,
     shortened,
 )
+from speculative.hardware import spare_cores
 from speculative.options.validation import suggestion
 
 COMMANDS = {
@@ -76,8 +78,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         signal.signal(signal.SIGTERM, _terminate)
         sys.unraisablehook = _repeat_lost_signal
     status = _run(argv)
-    if status and argv is None:
-        # A normal exit would wait for a running XLA program, or for hosts that wait for this host.
+    is_compiling = argv is None and not status and spare_cores.are_busy()
+    if is_compiling:
+        atexit._run_exitfuncs()  # noqa: SLF001
+    if is_compiling or (status and argv is None):
+        # A normal exit would wait for XLA's work, or for hosts that wait for this host.
         # Its flush would also fail again on output that could not be written.
         with contextlib.suppress(OSError):
             sys.stdout.flush()

@@ -19,16 +19,17 @@ from speculative.decoding import loop
 from speculative.decoding.rules import FAULTS, Fault, Rules
 from speculative.decoding.sampling import Sampling
 from speculative.decoding.state import BatchInputs
-from speculative.engine import shapes, sizing, states
+from speculative.engine import loop_program, programs, shapes, sizing, states
 from speculative.engine.admission import Roster
+from speculative.engine.background import Background
+from speculative.engine.layouts import Layout
 from speculative.engine.prefill import Prefiller
 from speculative.engine.request import Prompt, Request, read_completion
 from speculative.engine.rows import Rows, Stats, Stopwatch
 from speculative.errors import Error
-from speculative.kernels.partitioning import to_host
 from speculative.models.model import LoadedModel
 from speculative.options import Options
-from speculative.policy.controller import Controller, LoopCall
+from speculative.policy.controller import Choice, Controller, LoopCall
 from speculative.policy.policy import Policy
 from speculative.policy.strategies import PLAIN, Workload
 
@@ -45,7 +46,13 @@ class Batch:
     """Its requests share their weights, and all settings but their sampling, seed and limit."""
 
     def __init__(
-        self, roster: Roster, rules: Rules, control: Control, prefiller: Prefiller, stats: Stats
+        self,
+        roster: Roster,
+        rules: Rules,
+        control: Control,
+        prefiller: Prefiller,
+        background: Background,
+        stats: Stats,
     ) -> None:
         requests = list(roster.requests)
         size = _first_size(roster)
@@ -54,6 +61,7 @@ class Batch:
         self._options = requests[0].options
         self._roster = roster
         self._prefiller = prefiller
+        self._background = background
         self._watch = Stopwatch(prefiller.programs, stats)
         self._first_requests = requests
         self._first_inputs = shapes.batch_inputs(requests, size, self._target)
@@ -70,13 +78,17 @@ class Batch:
             limit=max(request.limit for request in requests),
         )
         self._controller = control(self._policy, self._options, rules, work)
-        self._choice = self._controller.choose(work.size, work.rows)
-        self._spare_slots = self._choice.decoder.spare_slots
-        self._loops: dict[tuple, Callable] = {}
+        # With room for any strategy's trees, a change of strategy needs no other state.
+        self._spare_slots = self._controller.spare_slots(size)
+        self._first_capacity = self._capacity
+        self._choice = self._choose(work.size, work.rows)
+        self._spare_slots = max(self._spare_slots, self._choice.decoder.spare_slots)
+        self._first_capacity = self._capacity
+        self._loops: dict[tuple, Callable[..., loop_program.Outcome]] = {}
+        self._placed: tuple[object, list, Any] = None, [], None  # See `_placed_decoder`.
         self._straggling_blocks = 0
         self._is_cache_full = False
-        # A loop's first block may compile, catch a draft up or touch new memory.
-        self._needs_warm_up = False
+        self._needs_warm_up = False  # A strategy's first block may have to catch its draft up.
         self._setup_seconds = self._compile_seconds = 0.0
 
     @property
@@ -91,12 +103,7 @@ class Batch:
     @property
     def decoder(self) -> Any:
         """With a row of sampling settings for each slot."""
-        decoder: Any = self._choice.decoder
-        rows = [sample and sample.request.options.sampling for sample in self._rows.samples]
-        if not any(row and row.temperature for row in rows):
-            return decoder
-        settings = np.array([row or (0, 0, 1, 0) for row in rows], np.float32)
-        return decoder.with_sampling(Sampling(*settings.T))
+        return _with_sampling(self._choice.decoder, self._sampling)
 
     @property
     def is_oversized(self) -> bool:
@@ -105,29 +112,33 @@ class Batch:
 
     def start(self) -> PyTree:
         """Prefills the first requests, and gives their state."""
+        self._prepare_growth()
         self._prefill(self._rows, self._first_requests, self._first_inputs, self._capacity)
         return self._rows.state
 
-    def compile_loop(self) -> None:
+    def prepare(self) -> None:
         """Before `start`: compiling when no caches exist yet lowers the peak memory."""
+        before = self._prefiller.programs.thread_seconds
         parts = self._choice.decoder, self._first_inputs, self._capacity
-        self._loop(self.decoder, states.shapes_of_start(self._prefiller, *parts))
+        state = states.prepare_start(self._prefiller, *parts)
+        loop_program.prepare(self._prefiller.programs, self.decoder, state)
+        self._compile_seconds = self._prefiller.programs.thread_seconds - before
 
     def compile(self) -> tuple[jax.stages.Compiled, jax.stages.Compiled]:
         """The whole prefill and the loop, sized for the longest output. Needs no real weights."""
         self._roster.capacity = max(request.limit for request in self._first_requests)
         decoder = self.decoder
-        programs = self._prefiller.programs
+        compiled = self._prefiller.programs.compile
         arguments = decoder.for_start(), self._first_inputs
-        prefill = programs.compile(loop.start, *arguments, capacity=self._capacity)
+        prefill = compiled(loop.start, *arguments, capacity=self._capacity)
         limits = np.int32(0), np.int32(0)
-        return prefill, programs.compile(loop.run, decoder, prefill.out_info, *limits, donate=(1,))
+        return prefill, compiled(loop.run, decoder, prefill.out_info, *limits, donate=(1,))
 
     def step(self, seconds: float, stream: bool) -> list[Request]:
-        """One call of the loop, of about that long. Gives the requests that it finished."""
+        """One call of the loop, of about that long or one block. Gives the finished requests."""
         self._arrange_slots()
         rows = self._rows
-        decoder = self.decoder
+        decoder = self._placed_decoder()
         # Plain decoding leaves a draft's state aside, so that the draft can come back.
         is_parked = rows.draft != self.draft
         state = rows.state.replace(drafter=None) if is_parked else rows.state
@@ -135,7 +146,7 @@ class Batch:
 
         live = rows.count
         stragglers = 0 if self._is_queued else self._stragglers
-        max_blocks = 1 if stream or self._needs_warm_up else self._blocks_in(seconds)
+        max_blocks = self._blocks_in(seconds, stream) if seconds and not self._needs_warm_up else 1
         if self._is_queued:
             min_live = live - live // _IDLE_RATIO
         elif live > stragglers:
@@ -145,13 +156,14 @@ class Batch:
             min_live = 1
             max_blocks = min(max_blocks, patience)
 
+        first_runs = programs.first_runs()
         with self._watch.timing() as elapsed:
-            blocks, state = program(decoder, state, np.int32(max_blocks), np.int32(min_live))
-            blocks, view = to_host((blocks, state.without_caches()))
+            state, blocks, view = program(decoder, state, max_blocks, min_live)
+        seconds_taken = elapsed() if programs.first_runs() == first_runs else None
         rows.state = state.replace(drafter=rows.state.drafter) if is_parked else state
         self._is_cache_full = bool(loop.cache_is_full(decoder, view))
-        self._straggling_blocks = (self._straggling_blocks + int(blocks)) * (live <= stragglers)
-        return self._collect(view, int(blocks), elapsed(), stream)
+        self._straggling_blocks = (self._straggling_blocks + blocks) * (live <= stragglers)
+        return self._collect(view, blocks, seconds_taken, stream)
 
     def shrink(self) -> None:
         """Gives back the memory of the free slots at once, for a batch that is not being run."""
@@ -179,22 +191,62 @@ class Batch:
         row_slots = sum(self._rows.widths) + self._roster.capacity
         return sizing.stragglers(roster.geometry, self._rows.size, row_slots, roster.least_need)
 
-    def _loop(self, decoder: Any, state: PyTree) -> Callable:
+    @property
+    def _sampling(self) -> list:
+        return [sample and sample.request.options.sampling for sample in self._rows.samples]
+
+    def _placed_decoder(self) -> Any:
+        """`decoder`, whose arrays are copied to the devices only when they change."""
+        decoder = self._choice.decoder
+        sampling = self._sampling
+        if self._placed[0] is not decoder or self._placed[1] != sampling:
+            self._placed = decoder, sampling, self._prefiller.programs.place(self.decoder)
+        return self._placed[2]
+
+    def _loop(self, decoder: Any, state: PyTree) -> Callable[..., loop_program.Outcome]:
         shape = state.tokens.shape, self._rows.widths, self._choice.strategy, decoder.is_greedy
         if shape not in self._loops:
-            programs = self._prefiller.programs
-            limits = (np.int32(0), np.int32(0))
-            before = programs.thread_seconds
-            self._loops[shape] = programs.get(loop.run, decoder, state, *limits, donate=(1,))
-            self._compile_seconds = programs.thread_seconds - before
-            self._needs_warm_up |= self._compile_seconds > 0 and self._controller.is_timed
+            compiler = self._prefiller.programs
+            before = compiler.thread_seconds
+            if self._background.is_available:
+                self._background.finish(self._layout(self._choice, self._capacity).key)
+            self._loops[shape], is_new = loop_program.get(compiler, self.decoder, state)
+            self._compile_seconds += compiler.thread_seconds - before
+            self._needs_warm_up |= is_new and self._controller.is_timed
         return self._loops[shape]
 
-    def _blocks_in(self, seconds: float) -> int:
+    def _choose(self, size: int, rows: int) -> Choice:
+        """The controller may ask for other strategies to be compiled meanwhile."""
+
+        def is_compiled(choice: Choice) -> bool:
+            layout = self._layout(choice, self._capacity)
+            return self._background.is_done(layout.key, layout.prepare)
+
+        self._controller.is_compiled = is_compiled if self._background.is_available else None
+        try:
+            return self._controller.choose(size, rows)
+        finally:
+            self._controller.is_compiled = None  # A cycle would keep the batch's caches alive.
+
+    def _prepare_growth(self) -> None:
+        """Begins to compile the loop for longer caches, if an output may come to need them."""
+        roster = self._roster
+        longer = sizing.grown_capacity(roster.capacity, roster.footprint) - roster.capacity
+        if longer > 0 and self._background.is_available:
+            layout = self._layout(self._choice, self._capacity + longer)
+            self._background.is_done(layout.key, layout.prepare)
+
+    def _layout(self, choice: Choice, capacity: int) -> Layout:
+        rows = self._rows
+        decoder = _with_sampling(choice.decoder, self._sampling)
+        first = self._first_inputs, self._first_capacity
+        return Layout(decoder, *first, rows.size, tuple(rows.widths), capacity)
+
+    def _blocks_in(self, seconds: float, stream: bool) -> int:
         blocks = self._controller.blocks_in(seconds) or int(seconds / self._guess_block_seconds())
         profile = self._roster.geometry.profile
         is_widened = profile.widens_weights and self._target.backend.dtype != "float32"
-        return max(blocks, _BLOCKS_PER_WIDENING if is_widened else 1)
+        return max(blocks, _BLOCKS_PER_WIDENING if is_widened and not stream else 1)
 
     def _guess_block_seconds(self) -> float:
         """It is not read from a clock, so that runs with a fixed γ repeat."""
@@ -209,8 +261,13 @@ class Batch:
     def _pass_seconds(self) -> Callable[[int], float]:
         return ModelTiming.of(self._target).decoding
 
-    def _collect(self, view: PyTree, blocks: int, seconds: float, stream: bool) -> list[Request]:
-        """Hands each ended sequence to its request, and with `stream` the others too."""
+    def _collect(
+        self, view: PyTree, blocks: int, seconds: float | None, stream: bool
+    ) -> list[Request]:
+        """Hands each ended sequence to its request, and with `stream` the others too.
+
+        `seconds` is None for a program's first run, which says nothing about its speed.
+        """
         samples = self._rows.samples
         gamma = self._choice.decoder.gamma
         watch = self._watch
@@ -223,13 +280,13 @@ class Batch:
         watch.unshared_seconds = 0.0
         watch.stats.slots += blocks * len(samples)
         watch.stats.live_slots += sum(new_calls)
-        if self._needs_warm_up:
+        if self._needs_warm_up or seconds is None:
             self._needs_warm_up = False
-            self._setup_seconds += seconds
+            self._setup_seconds += seconds or 0
         elif any(new_tokens):
             spent = self._setup_seconds, self._compile_seconds
             self._controller.observe(LoopCall(seconds, new_tokens, new_calls, *spent))
-            self._setup_seconds = 0.0
+            self._setup_seconds = self._compile_seconds = 0.0
 
         finished = []
         for place, sample in occupied:
@@ -274,7 +331,7 @@ class Batch:
         rows = self._rows
         roster = self._roster
         size, in_use = self._next_size()
-        choice = self._controller.choose(size, in_use)
+        choice = self._choose(size, in_use)
         roster.is_closed = self._controller.is_outdated
         has_switched = choice.strategy != self._choice.strategy
         self._needs_warm_up |= has_switched and self._controller.is_timed
@@ -289,6 +346,8 @@ class Batch:
             self._follow_draft(rows)
             rows.resize(size, self._grown_state() if has_grown else rows.state, self._watch)
             rows.widths = roster.footprint.widths
+            if has_grown:
+                self._prepare_growth()
         while self._is_queued and rows.count < in_use:
             self._fill_slots(in_use - rows.count)
         if self._choice.strategy != PLAIN:
@@ -346,10 +405,12 @@ class Batch:
         inputs = shapes.widened(shapes.to_inputs(prompts, len(prompts), self._target), rows.widths)
         capacity = rows.state.tokens.shape[-1]
         drafter = self.decoder.drafter
+        first_runs = programs.first_runs()
         with self._watch.timing() as elapsed:
             state = states.start_drafter(self._prefiller, drafter, prompts, inputs, capacity)
             rows.state = rows.state.replace(drafter=jax.block_until_ready(state))
-        self._setup_seconds += elapsed()
+        if programs.first_runs() == first_runs:
+            self._setup_seconds += elapsed()
 
     def _prefill(
         self, rows: Rows, requests: Sequence[Request], inputs: BatchInputs, capacity: int
@@ -358,6 +419,7 @@ class Batch:
         decoder = self._choice.decoder
         prompts = [request.prompt for request in requests]
         backlog = self._roster.backlog
+        first_runs = programs.first_runs()
         with self._watch.timing() as elapsed:
             started = states.start(self._prefiller, decoder, prompts, inputs, capacity, backlog)
             rows.state, cached_by_model = jax.block_until_ready(started)
@@ -365,8 +427,16 @@ class Batch:
         self._watch.stats.prefill_seconds += elapsed()
         for request, cached in zip(requests, cached_by_model[0], strict=True):  # The target's.
             request.cached_tokens = min(cached, len(request.prompt.tokens))
-        if not any(map(any, cached_by_model)):
+        if programs.first_runs() == first_runs and not any(map(any, cached_by_model)):
             self._controller.observe_prefill(elapsed(), sum(len(p.tokens) for p in prompts) or 1)
+
+
+def _with_sampling(decoder: Any, rows: list) -> Any:
+    """`rows` has each slot's settings, or None."""
+    if not any(row and row.temperature for row in rows):
+        return decoder
+    settings = np.array([row or (0, 0, 1, 0) for row in rows], np.float32)
+    return decoder.with_sampling(Sampling(*settings.T))
 
 
 def _first_size(roster: Roster) -> int:

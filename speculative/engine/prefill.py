@@ -36,7 +36,15 @@ class Prefiller:
 
     def shapes_of(self, model: LoadedModel, inputs: Inputs, capacity: int) -> ModelCache:
         """Of `prefill`'s cache."""
-        return self.programs.compile(_begin, model, inputs, capacity=capacity).out_info
+        return self.programs.prepare(_begin, model, inputs, capacity=capacity).out_info
+
+    def prepare(self, model: LoadedModel, inputs: Inputs, capacity: int) -> ModelCache:
+        """`shapes_of`, which also begins to compile the rest of a usual `prefill`."""
+        cache = self.shapes_of(model, inputs, capacity)
+        if inputs.prefix.shape[1] > 1:
+            arguments = model, cache, inputs, np.zeros(len(inputs.prefix), np.int32)
+            self.programs.prepare(LoadedModel.read_prefix, *arguments, donate=(1,))
+        return cache
 
     def prefill(
         self,

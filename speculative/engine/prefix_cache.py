@@ -2,6 +2,7 @@
 
 import dataclasses
 import threading
+import weakref
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ from speculative.models.model import LoadedModel, device_bytes
 
 MAX_ENTRIES = 128  # A lookup compares with each.
 MIN_TOKENS = 8  # A shorter prefix is read as fast as it is copied.
+
+_identities: weakref.WeakKeyDictionary[LoadedModel, Hashable] = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass(eq=False)
@@ -111,6 +114,8 @@ def _identity(model: LoadedModel) -> Hashable:
 
     The model's own id would not do: JAX rebuilds that object whenever it maps over it.
     """
-    arrays = np.fromiter(map(id, jax.tree.leaves(model.params)), np.uintp)
-    states = model.keeps_states, model.kept_layers
-    return arrays.tobytes(), states, model.config  # Bytes are quick to compare.
+    if model not in _identities:
+        arrays = np.fromiter(map(id, jax.tree.leaves(model.params)), np.uintp)
+        states = model.keeps_states, model.kept_layers
+        _identities[model] = arrays.tobytes(), states, model.config  # Bytes are quick to compare.
+    return _identities[model]

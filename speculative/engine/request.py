@@ -59,7 +59,8 @@ class Request:
     prompt: Prompt
     options: Options
     has_own_seed: bool = False  # Then it draws as a call's first input does, wherever it stands.
-    is_streamed: bool = False  # Whether its completions are updated after every block.
+    is_streamed: bool = False  # Whether its completions are updated after every call of the loop.
+    is_urgent: bool = False  # Whether its reader has seen nothing yet, and awaits the next block.
     batch_key: object = None  # It shares a batch only with requests that have the same object.
     caller: object = None  # The requests of one call have the same object.
     policy: Policy | None = None  # The weights and drafts that it began with, and will end with.

@@ -6,7 +6,7 @@ import io
 import pickle
 import types
 import zlib
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
@@ -46,24 +46,30 @@ class _Reader(pickle.Unpickler):
         return next(device for device in jax.devices() if device.id == number)
 
 
-def load_or_build(
-    key: Hashable, backend: Backend, build: Callable[[], jax.stages.Compiled]
-) -> jax.stages.Compiled:
-    partitioner = backend.partitioner
-    devices = list(partitioner.mesh.devices.flat) if partitioner else jax.local_devices()[:1]
-    path = _path(key, devices[0]) if devices[0] in jax.devices() else None
-    if path is None:
-        return build()
-    program = _load(path, backend, devices)
-    # GPU hosts share out the tuning of a program's kernels, so either all compile it or none does.
-    if all(hosts.from_every_host(program is not None)) and program is not None:
-        return program
-    program = build()
-    with contextlib.suppress(ValueError, NotImplementedError, jax.errors.JaxRuntimeError):
-        saved = backend.kernels_of(program), *serialize_executable.serialize(program)
-        _Writer(written := io.BytesIO()).dump(saved)
-        cache.store(path, zlib.compress(written.getvalue(), level=1), DISK_BYTES)
-    return program
+class SavedProgram:
+    """One program's place on the disk."""
+
+    def __init__(self, key: Hashable, backend: Backend) -> None:
+        partitioner = backend.partitioner
+        devices = list(partitioner.mesh.devices.flat) if partitioner else jax.local_devices()[:1]
+        self._backend = backend
+        self._devices = devices
+        self._path = _path(key, devices[0]) if devices[0] in jax.devices() else None
+
+    def load(self) -> jax.stages.Compiled | None:
+        """GPU hosts share out the tuning of a program's kernels, so all compile it or none does."""
+        if self._path is None:
+            return None
+        program = _load(self._path, self._backend, self._devices)
+        return program if all(hosts.from_every_host(program is not None)) else None
+
+    def store(self, program: jax.stages.Compiled) -> None:
+        if self._path is None:
+            return
+        with contextlib.suppress(ValueError, NotImplementedError, jax.errors.JaxRuntimeError):
+            saved = self._backend.kernels_of(program), *serialize_executable.serialize(program)
+            _Writer(written := io.BytesIO()).dump(saved)
+            cache.store(self._path, zlib.compress(written.getvalue(), level=1), DISK_BYTES)
 
 
 def _load(path: Path, backend: Backend, devices: list[Any]) -> jax.stages.Compiled | None:

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from speculative.engine import admission, recovery, shapes
 from speculative.engine.admission import Group, Roster
+from speculative.engine.background import Background
 from speculative.engine.batch import Batch, Control
 from speculative.engine.prefill import Prefiller
 from speculative.engine.request import Prompt, Request
@@ -22,7 +23,8 @@ from speculative.policy.policy import Policy
 # A call of the loop cannot be interrupted, and a call for each block would cost a tenth of the
 # speed. Where threads share a scheduler, a new request should not have to wait as long.
 _CALL_SECONDS, _SHARED_CALL_SECONDS = 0.8, 0.1
-_STREAMED_CALLS = 8  # A batch that runs a block at a time for a reader gets so many calls in a row.
+_STREAMED_CALL_SECONDS = 0.05  # A reader cannot notice such a pause.
+_STREAMED_CALLS = 4  # A batch that has a reader gets so many calls in a row.
 
 
 @dataclasses.dataclass
@@ -40,13 +42,19 @@ class Scheduler:
     """Any thread may add and remove requests, and wait for them. `step` is for one at a time."""
 
     def __init__(
-        self, models: Models, control: Control, rules_builder: RulesBuilder, prefiller: Prefiller
+        self,
+        models: Models,
+        control: Control,
+        rules_builder: RulesBuilder,
+        prefiller: Prefiller,
+        background: Background,
     ) -> None:
         self.stats = Stats()
         self._models = models
         self._control = control
         self._rules_builder = rules_builder
         self._prefiller = prefiller
+        self._background = background
         self._turns = Turns()
         # Only the thread that has the turn changes these.
         self._requests: dict[Request, None] = {}
@@ -189,7 +197,7 @@ class Scheduler:
         if (batch := self._batches[roster]) is None:
             batch = self._batches[roster] = self._new_batch(roster)
             with alone_on_mesh(backend):
-                batch.compile_loop()
+                batch.prepare()
                 batch.start()
             self._update()  # Requests may have come or gone during the prefill.
             if not roster.requests:
@@ -197,12 +205,16 @@ class Scheduler:
         is_shared = self._turns.waiters or not _is_main_thread()
         is_private = roster.first.batch_key is not None
         seconds = _SHARED_CALL_SECONDS if is_shared and not is_private else _CALL_SECONDS
-        has_reader = any(each.is_streamed and not each.is_paused for each in roster.requests)
-        self._streamed_calls = (self._streamed_calls + 1) % _STREAMED_CALLS if has_reader else 0
+        readers = [each for each in roster.requests if each.is_streamed and not each.is_paused]
+        if stream or any(each.is_urgent for each in readers):
+            seconds = 0
+        elif readers:
+            seconds = _STREAMED_CALL_SECONDS
+        self._streamed_calls = (self._streamed_calls + 1) % _STREAMED_CALLS if readers else 0
         if not self._streamed_calls:
             self._batches[roster] = self._batches.pop(roster)
         with alone_on_mesh(backend):
-            return batch.step(seconds, stream or has_reader)
+            return batch.step(seconds, stream or bool(readers))
 
     def _shrink_paused_batches(self) -> None:
         for roster, batch in list(self._batches.items()):
@@ -218,7 +230,7 @@ class Scheduler:
 
     def _new_batch(self, roster: Roster) -> Batch:
         rules = self._rules_builder.rules(roster.first.options)
-        return Batch(roster, rules, self._control, self._prefiller, self.stats)
+        return Batch(roster, rules, self._control, self._prefiller, self._background, self.stats)
 
     def _recover(self, roster: Roster, error: Exception) -> Exception | None:
         """Drops a batch that has failed. Its requests end, or start again in smaller batches."""

@@ -55,13 +55,14 @@ def start(
     return _filled_in(state, caches), list(cached)
 
 
-def shapes_of_start(
+def prepare_start(
     prefiller: Prefiller, decoder: loop.AnyDecoder, inputs: BatchInputs, capacity: int
 ) -> PyTree:
+    """Begins to compile `start`, and gives the shapes of its state."""
     slot_count = decoder.cache_slots(capacity)
     decoder, models = _with_placeholders(decoder.for_start())
-    state = prefiller.programs.compile(loop.start, decoder, inputs, capacity=capacity).out_info
-    caches = [prefiller.shapes_of(model, inputs.inputs, slot_count) for model in models]
+    state = prefiller.programs.prepare(loop.start, decoder, inputs, capacity=capacity).out_info
+    caches = [prefiller.prepare(model, inputs.inputs, slot_count) for model in models]
     if (rows := state.live.shape[0]) > len(inputs.index):
         caches = jax.tree.map(lambda like: like.update(shape=(rows, *like.shape[1:])), caches)
     return _filled_in(state, caches)
@@ -74,6 +75,14 @@ def start_drafter(
     drafter, models = _with_placeholders(drafter)
     state = prefiller.programs.run(_init, drafter, inputs, capacity=capacity)
     return _filled_in(state, [prefiller.prefill(m, prompts, inputs, capacity)[0] for m in models])
+
+
+def prepare_drafter(prefiller: Prefiller, drafter: Drafter, inputs: Inputs, capacity: int) -> None:
+    """Begins to compile `start_drafter`."""
+    drafter, models = _with_placeholders(drafter)
+    prefiller.programs.prepare(_init, drafter, inputs, capacity=capacity)
+    for model in models:
+        prefiller.prepare(model, inputs, capacity)
 
 
 def _init(drafter: Drafter, inputs: Inputs, *, capacity: int) -> PyTree:

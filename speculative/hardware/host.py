@@ -15,13 +15,18 @@ _MAX_THREADS = 16
 
 
 def thread_count() -> int:
-    """SPECULATIVE_THREADS, else the cores that affinity and the container's quota allow."""
+    """SPECULATIVE_THREADS, else the usable cores."""
     if chosen := os.environ.get("SPECULATIVE_THREADS"):
         if not chosen.isdecimal() or int(chosen) < 1:
             raise Error(f"SPECULATIVE_THREADS is {chosen!r}; set it to a whole number from 1 up.")
         return int(chosen)
+    return min(usable_cores(), _MAX_THREADS)
+
+
+def usable_cores() -> int:
+    """Those that affinity and the container's quota allow."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, int(min(cores or 1, cpu_quota(), _MAX_THREADS)))
+    return max(1, int(min(cores or 1, cpu_quota())))
 
 
 def cpu_quota(cgroup: Path = Path("/sys/fs/cgroup")) -> float:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import pickle
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,15 @@ class Partitioner:
         return NamedSharding(self.mesh, PartitionSpec(*over))
 
     def constrain(self, arrays: _Arrays, *axes: str) -> _Arrays:
-        return jax.lax.with_sharding_constraint(arrays, self.sharding(*axes))
+        """They may be shapes."""
+        sharding = self.sharding(*axes)
+
+        def constrained(array: Any) -> Any:
+            if isinstance(array, jax.ShapeDtypeStruct):
+                return array.update(sharding=sharding)
+            return jax.lax.with_sharding_constraint(array, sharding)
+
+        return jax.tree.map(constrained, arrays)
 
     def replicate(self, tree: _Arrays) -> _Arrays:
         """Copies to every device the leaves that are not on the mesh yet."""
@@ -45,6 +53,8 @@ class Partitioner:
         """What `replicate` would give, as shapes: for compiling without the devices."""
 
         def shaped(leaf: ArrayLike) -> jax.ShapeDtypeStruct:
+            if isinstance(leaf, jax.ShapeDtypeStruct):
+                return self.constrain(leaf)
             dtype = jax.dtypes.canonicalize_dtype(np.asarray(leaf).dtype)
             return jax.ShapeDtypeStruct(np.shape(leaf), dtype, sharding=self.sharding())
 
@@ -63,25 +73,38 @@ def to_host(tree: _Arrays) -> _Arrays:
 
     The arrays of an accelerator or a mesh are joined first, so that they take one transfer.
     """
-    arrays, structure = jax.tree.flatten(tree)
-    sharding = arrays[0].sharding
+    sharding = jax.tree.leaves(tree)[0].sharding
     if len(sharding.device_set) == 1 and next(iter(sharding.device_set)).platform == "cpu":
         return jax.tree.map(np.array, tree)
     is_on_mesh = isinstance(sharding, NamedSharding)
-    words = np.array(_join(arrays, Partitioner(sharding.mesh) if is_on_mesh else None))
-    copies = []
-    for array in arrays:
+    words = _join(tree, Partitioner(sharding.mesh) if is_on_mesh else None)
+    return split_words(np.asarray(words), tree)
+
+
+def join_words(tree: object) -> jax.Array:
+    """The 32-bit words of all the arrays. A boolean takes a word."""
+    widened = (a.astype(np.uint32) if a.dtype == bool else a for a in jax.tree.leaves(tree))
+    return jnp.concatenate([jax.lax.bitcast_convert_type(a, np.uint32).ravel() for a in widened])
+
+
+def split_words(words: np.ndarray, like: _Arrays) -> _Arrays:
+    """The inverse of `join_words`, on the host."""
+    start = 0
+
+    def copy(array: Any) -> np.ndarray:
+        nonlocal start
         dtype = np.dtype(np.uint32 if array.dtype == bool else array.dtype)
-        own, words = np.split(words, [array.size * dtype.itemsize // words.itemsize])
-        copies.append(own.view(dtype).astype(array.dtype).reshape(array.shape))
-    return jax.tree.unflatten(structure, copies)
+        own = words[start : start + array.size * dtype.itemsize // words.itemsize]
+        start += len(own)
+        return own.view(dtype).astype(array.dtype).reshape(array.shape)
+
+    return jax.tree.map(copy, like)
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _join(arrays: list[jax.Array], partitioner: Partitioner | None) -> jax.Array:
-    """The 32-bit words of all the arrays, on every device. A boolean takes a word."""
-    widened = (array.astype(np.uint32) if array.dtype == bool else array for array in arrays)
-    words = jnp.concatenate([jax.lax.bitcast_convert_type(a, np.uint32).ravel() for a in widened])
+def _join(tree: object, partitioner: Partitioner | None) -> jax.Array:
+    """On every device."""
+    words = join_words(tree)
     return partitioner.constrain(words) if partitioner else words
 
 

@@ -2,9 +2,10 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from speculative.decoding import trees
 from speculative.decoding.loop import AnyDecoder
 from speculative.decoding.rules import Rules
 from speculative.kernels.partitioning import from_first_host
@@ -39,6 +40,8 @@ class Controller:
 
     is_timed = False
     is_outdated = False  # Whether the batch should end, so that another can start differently.
+    # Where cores are spare: whether a choice could run at once. Asking begins to compile it.
+    is_compiled: Callable[[Choice], bool] | None = None
 
     def __init__(self, decoder: AnyDecoder) -> None:
         self._choice = Choice(decoder)
@@ -46,6 +49,10 @@ class Controller:
     def choose(self, size: int, rows: int) -> Choice:
         """For a batch of `size` slots, of which `rows` are in use."""
         return self._choice
+
+    def spare_slots(self, size: int) -> int:
+        """The most that a strategy that it may try needs for its trees."""
+        return 0
 
     def blocks_in(self, seconds: float) -> int | None:
         """How many blocks to run in a call that may last so long. None if they are not timed."""
@@ -80,6 +87,13 @@ class FirstGuess(Controller):
             self._choice = Choice(decoder, strategy)
         return self._choice
 
+    def spare_slots(self, size: int) -> int:
+        options = self._options
+        planner = self._policy.planner
+        if options.gamma != "auto" or options.num_beams > 1 or not planner.timing.tree_nodes(size):
+            return 0
+        return max(trees.spare_slots(s.width, s.gamma) for s in planner.strategies(options, size))
+
     @property
     def _may_choose(self) -> bool:
         """A running beam search cannot change its draft, whose cache follows every step."""
@@ -105,18 +119,19 @@ class Timed(FirstGuess):
         if not self._may_choose:
             self.is_outdated = strategy != self._choice.strategy
         elif not self._size or strategy != self._choice.strategy:
-            decoder = self._policy.decoder(strategy, self._options, self._rules, self._planner)
-            self._choice = Choice(decoder, strategy)
+            self._choice = self._choice_of(strategy)
         self._size = size
         return self._choice
 
     def blocks_in(self, seconds: float) -> int:
         record = self._trials.records.get(self._choice.strategy)
         if record is None:
-            return _FIRST_BLOCKS
+            return min(_FIRST_BLOCKS, max(1, int(seconds / self._plain.target(self._work.rows))))
+        rate = record.blocks / record.seconds
+        blocks = round(seconds * rate)
         if self._decision.is_trial:
-            seconds = min(seconds, self._decision.until - self._trials.clock)
-        return max(1, math.ceil(seconds * record.blocks / record.seconds))
+            blocks = min(blocks, math.ceil((self._decision.until - self._trials.clock) * rate))
+        return max(1, blocks)
 
     def observe(self, call: LoopCall) -> None:
         call = from_first_host(call)
@@ -170,8 +185,14 @@ class Timed(FirstGuess):
         if (fastest := trials.fastest(estimates)) is None:
             first = planner.first_guess(self._options, work._replace(rows=self._rows))
             return Decision(first, trials.clock + _FIRST_SECONDS, is_trial=True)
-        trial = trials.next_trial(estimates, fastest, passes_are_timed=self._plain.skips_unused)
+        is_compiled = self.is_compiled
+        is_ready = is_compiled and (lambda strategy: is_compiled(self._choice_of(strategy)))
+        trial = trials.next_trial(estimates, fastest, self._plain.skips_unused, is_ready)
         return trial or Decision(fastest, trials.clock + _REVIEW_SECONDS, is_trial=False)
+
+    def _choice_of(self, strategy: Strategy) -> Choice:
+        decoder = self._policy.decoder(strategy, self._options, self._rules, self._planner)
+        return Choice(decoder, strategy)
 
     def _guess(self, strategy: Strategy) -> float:
         estimate = self._estimates[strategy.draft]

@@ -6,7 +6,7 @@ trial may lose has become a small share of the time decoded since its last.
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -116,9 +116,19 @@ class Trials:
         )
 
     def next_trial(
-        self, estimates: Mapping[Strategy, float], fastest: Strategy, passes_are_timed: bool
+        self,
+        estimates: Mapping[Strategy, float],
+        fastest: Strategy,
+        passes_are_timed: bool,
+        is_ready: Callable[[Strategy], bool] | None = None,
     ) -> Decision | None:
-        """The trial that is under way, or one that is due."""
+        """The trial that is under way, or one that is due.
+
+        Where strategies compile in the background, `is_ready` asks for one and says if it has.
+        """
+
+        def can_begin(strategy: Strategy) -> bool:
+            return is_ready is None or is_ready(strategy)
 
         def loss(strategy: Strategy) -> float:
             return 1 - estimates[fastest] / estimates[strategy]
@@ -130,15 +140,18 @@ class Trials:
         self.records[fastest].lost_trials = 0
         if PLAIN not in self.records:
             is_clear = passes_are_timed and estimates[PLAIN] > _CLEAR_GAIN * estimates[fastest]
-            if not is_clear or self.clock >= _PLAIN_WAIT_SECONDS:
+            if (not is_clear or self.clock >= _PLAIN_WAIT_SECONDS) and can_begin(PLAIN):
                 return Decision(PLAIN, self.clock + _SHORTEST_TRIAL, is_trial=True)
         # Each draft may enter its best timed strategy, and its best untimed one.
         entrants: dict[tuple[str, bool], Strategy] = {}
         for strategy in sorted(estimates.keys() - {fastest}, key=lambda s: (estimates[s], s)):
             entrants.setdefault((strategy.draft, strategy in self.records), strategy)
         for (_, is_timed), strategy in entrants.items():
-            is_due = self._is_retrial_due if is_timed else self._is_worth_compiling
-            if is_due(strategy, loss(strategy)):
+            if is_timed:
+                is_due = self._is_retrial_due(strategy, loss(strategy))
+            else:
+                is_due = self._is_first_trial_due(strategy, loss(strategy), is_ready is None)
+            if is_due and can_begin(strategy):
                 return Decision(strategy, self.clock + _SHORTEST_TRIAL, is_trial=True)
         return None
 
@@ -150,12 +163,13 @@ class Trials:
         budget = _RETRIAL_BUDGETS[min(record.lost_trials, len(_RETRIAL_BUDGETS) - 1)]
         return (self.clock - record.updated) * budget >= lost
 
-    def _is_worth_compiling(self, strategy: Strategy, loss: float) -> bool:
-        """Once it is expected to have saved as much time as compiling it takes."""
+    def _is_first_trial_due(self, strategy: Strategy, loss: float, must_wait: bool) -> bool:
+        """Once it is expected to have saved as much time as compiling or trying it takes."""
         if loss > _HOPELESS_LOSS and any(s.draft == strategy.draft for s in self.records):
             return False
         gain = max(1 - 1 / (1 - loss), _COMPILE_BUDGET)
-        return (self.clock - self.last_compiled) * gain >= self.compile_seconds
+        price = self.compile_seconds if must_wait else _SHORTEST_TRIAL * loss
+        return (self.clock - self.last_compiled) * gain >= price
 
     def _trial_seconds(self, strategy: Strategy, loss: float) -> float:
         record = self.records[strategy]

@@ -1,4 +1,4 @@
-"""One request's text, as each block adds to it."""
+"""One request's text, as it grows."""
 
 import weakref
 from collections.abc import Iterator
@@ -15,6 +15,7 @@ class Stream(Iterator[str]):
 
     def __init__(self, scheduler: Scheduler, request: Request, outputs: OutputProcessor) -> None:
         request.is_streamed = request.options.num_beams == 1
+        request.is_urgent = request.is_streamed
         request.caller = object()
         self.result: Result | None = None  # It is set when the stream has come to its end.
         self._scheduler = scheduler
@@ -64,6 +65,7 @@ class Stream(Iterator[str]):
             text = self._outputs.settled_text(request.prompt, self._tokens)
         piece = text[self._shown :]
         self._shown += len(piece)
+        request.is_urgent &= not piece
         return piece
 
     def _has_news(self) -> bool:

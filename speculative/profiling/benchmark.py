@@ -1,14 +1,19 @@
-"""Times whole decodes of one batch."""
+"""Times whole decodes of one batch, and never a program's first run."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
+from speculative.engine import programs
 from speculative.engine.request import Prompt
+from speculative.errors import logger
 from speculative.generator import Generator
 from speculative.options import Options
 
 Key = TypeVar("Key")
+T = TypeVar("T")
+
+_MOST_RUNS = 8  # Each may meet new programs, as `auto` tries other strategies.
 
 
 class Timing(NamedTuple):
@@ -19,7 +24,26 @@ class Timing(NamedTuple):
     longest_output: int
 
 
+def warm(generator: Generator, work: Callable[[], T]) -> T:
+    """The result of timed work, from a run in which no program was new and none was compiling.
+
+    A program's first run loads its kernels and touches new memory, so such work is done again.
+    """
+    for _ in range(_MOST_RUNS):
+        generator.background.finish_all()
+        before = programs.first_runs(), generator.background.jobs
+        result = work()
+        if before == (programs.first_runs(), generator.background.jobs):
+            return result
+    logger.warning("Every run compiled another program, so this timing includes its first run.")
+    return result
+
+
 def time_once(generator: Generator, prompts: Sequence[Prompt], options: Options) -> Timing:
+    return warm(generator, lambda: _time(generator, prompts, options))
+
+
+def _time(generator: Generator, prompts: Sequence[Prompt], options: Options) -> Timing:
     scheduler = generator.scheduler()
     options = dataclasses.replace(options, batch_size=options.batch_size or len(prompts))
     outputs = [each for request in scheduler.run(prompts, options) for each in request.completions]

@@ -2,7 +2,6 @@
 
 import dataclasses
 import statistics
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from speculative.decoding.verifiers import Verification, verify
 from speculative.engine import shapes
 from speculative.engine.request import Prompt
 from speculative.generator import Generator
+from speculative.hardware import clock
 from speculative.kernels.partitioning import to_host
 from speculative.models.model import LoadedModel
 from speculative.options import Options
@@ -55,13 +55,13 @@ def measure_costs(
     parts: dict[int | str, Callable] = {g: compiled(_score, gamma=g) for g in (0, *gammas)}
     parts["draft"] = compiled(_draft)
     times: dict[int | str, list[float]] = {part: [] for part in parts}
-    for _ in range(_REPEATS):
+    for _ in range(1 + _REPEATS):
         for part, program in parts.items():
             seconds, (state, output) = _timed(program, decoder, state)
             tokens = max(1, int(to_host(output.count).max())) if part == "draft" else 1
             times[part].append(seconds / tokens)
-    step = statistics.median(times[0])
-    cost = {part: statistics.median(times[part]) / step for part in parts}
+    step = _warm_median(times[0])
+    cost = {part: _warm_median(times[part]) / step for part in parts}
     return StepCosts(step, cost["draft"], {gamma: cost[gamma] for gamma in gammas})
 
 
@@ -73,15 +73,22 @@ def measure_prefills(generator: Generator, prompts: Sequence[Prompt]) -> list[fl
     def median(prefill: Callable, model: object) -> float:
         capacity = inputs.prefix.shape[1] + 1
         program = generator.programs.get(prefill, model, inputs, capacity=capacity)
-        return statistics.median(_timed(program, model, inputs)[0] for _ in range(_PREFILL_REPEATS))
+        return _warm_median(
+            [_timed(program, model, inputs)[0] for _ in range(1 + _PREFILL_REPEATS)]
+        )
 
     return [median(LoadedModel.prefill, generator.target), median(_init, generator.drafter)]
 
 
+def _warm_median(seconds: Sequence[float]) -> float:
+    """Without the program's first run."""
+    return statistics.median(seconds[1:])
+
+
 def _timed(program: Callable, *arguments: object) -> tuple[float, Any]:
-    start = time.perf_counter()
+    start = clock.now()
     output = jax.block_until_ready(program(*arguments))
-    return time.perf_counter() - start, output
+    return clock.now() - start, output
 
 
 def _init(drafter: Drafter, inputs: Inputs, capacity: int) -> PyTree:
