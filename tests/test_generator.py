@@ -119,7 +119,8 @@ def test_a_stream_joins_up_to_the_result(pair):
     assert "".join(pieces) == result.text and 1 < len(pieces) <= result.target_calls
 
 
-def test_a_stream_never_yields_half_a_character(tmp_path):
+def test_a_stream_never_yields_half_a_character(tmp_path, monkeypatch):
+    monkeypatch.setattr("speculative.engine.scheduler._STREAMED_CALL_SECONDS", 0)
     text = "né 日本😀!"
     folder = tiny.write_gpt2(tmp_path / "model")
 

@@ -38,5 +38,5 @@ def _of_model(model: LoadedModel) -> _ModelSignature:
     return found
 
 
-def _type(leaf: object) -> Hashable:
+def _type(leaf: object) -> tuple:
     return getattr(leaf, "shape", ()), getattr(leaf, "dtype", type(leaf))

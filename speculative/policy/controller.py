@@ -185,10 +185,12 @@ class Timed(FirstGuess):
         if (fastest := trials.fastest(estimates)) is None:
             first = planner.first_guess(self._options, work._replace(rows=self._rows))
             return Decision(first, trials.clock + _FIRST_SECONDS, is_trial=True)
-        is_compiled = self.is_compiled
-        is_ready = is_compiled and (lambda strategy: is_compiled(self._choice_of(strategy)))
+        is_ready = self._is_ready if self.is_compiled else None
         trial = trials.next_trial(estimates, fastest, self._plain.skips_unused, is_ready)
         return trial or Decision(fastest, trials.clock + _REVIEW_SECONDS, is_trial=False)
+
+    def _is_ready(self, strategy: Strategy) -> bool:
+        return self.is_compiled is None or self.is_compiled(self._choice_of(strategy))
 
     def _choice_of(self, strategy: Strategy) -> Choice:
         decoder = self._policy.decoder(strategy, self._options, self._rules, self._planner)

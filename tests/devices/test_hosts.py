@@ -35,3 +35,19 @@ def test_hosts_with_other_files_choose_and_fail_alike(tmp_path):
     assert first["missing sibling"] == first["unread sibling"] in ("copy", "copy,self")
     compiled, total = first["one saved"]
     assert compiled > 0 and first["both saved"] == [0, total]
+
+
+@pytest.mark.slow
+def test_hosts_take_up_what_they_compiled_in_the_background_together(folders, load):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    script = "tests/devices/compiling_hosts.py"
+    hosts = [processes.start(script, address, rank, folders.llama) for rank in range(2)]
+    try:
+        first, second = (json.loads(processes.finish(h)[0].splitlines()[-1]) for h in hosts)
+    finally:
+        for host in hosts:
+            host.kill()
+    (alone,) = load(folders.llama, "none").generate(["a fox"], min_new_tokens=200)
+    assert first == second and first["outputs"] == [alone.tokens] and first["jobs"] >= 2
