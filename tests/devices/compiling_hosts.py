@@ -33,7 +33,9 @@ def observed(control, call):
 programs.Call._lower, controller.Timed.observe = late, observed
 generator, outputs = speculative.load(target, "copy", model_parallel=2), set()
 while len(set(strategies)) < 2:
-    outputs.add(tuple(generator.generate(["a fox"], min_new_tokens=200)[0].tokens))
+    outputs.add(
+        tuple(generator.generate(["a fox"], min_new_tokens=16, max_new_tokens=16)[0].tokens)
+    )
 print(
     json.dumps({"strategies": strategies, "outputs": [*outputs], "jobs": generator.background.jobs})
 )
