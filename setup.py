@@ -16,6 +16,8 @@ SEQIO = [
     "tensorflow-datasets",
     *SEQIO_LIMITS,
 ]
+# constraints/schemas.py knows what this release of outlines-core enforces.
+CONSTRAINTS = ["jsonschema>=4.18", "outlines-core>=0.2.14,<0.3"]
 T5X_COMMIT = "cc342d419ec3e3e9c4bf1df33c82330cafdc1e16"
 CONFIG_PACKAGES = ["speculative.configs", "speculative.configs.t5x"]
 T5X_IMPORTS = ["grain", "tensorboard"]
@@ -75,6 +77,7 @@ setup(
         # JAX's extras bring NVRTC, and cuda-bindings calls it.
         "cuda": ["jax[cuda13]", "cuda-bindings>=13,<14"],
         "cuda12": ["jax[cuda12]", "cuda-bindings>=12.9,<13"],
+        "constraints": CONSTRAINTS,
         "distill": ["optax>=0.2.4"],
         "parquet": ["pyarrow"],
         "torch": ["torch>=2.10"],
@@ -96,6 +99,7 @@ setup(
             "pytest",
             "pytest-xdist",
             "ruff",
+            *CONSTRAINTS,
         ],
     },
     entry_points={

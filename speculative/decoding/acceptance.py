@@ -7,6 +7,7 @@ from flax import struct
 from jaxtyping import Array, Float
 
 from speculative.decoding import drafting, rows
+from speculative.decoding.constraint import TokenAutomata
 from speculative.decoding.loop import Decoder
 from speculative.decoding.protocols import Drafter
 from speculative.decoding.sampling import Sampling
@@ -35,6 +36,9 @@ class OverlapDecoder(struct.PyTreeNode):
     def with_sampling(self, sampling: Sampling) -> Self:
         return self.replace(plain=self.plain.with_sampling(sampling))
 
+    def with_constraint(self, constraint: TokenAutomata) -> Self:
+        return self.replace(plain=self.plain.with_constraint(constraint))
+
     @property
     def is_greedy(self) -> bool:
         return self.plain.is_greedy
@@ -53,7 +57,8 @@ class OverlapDecoder(struct.PyTreeNode):
 
         empty_proposal = drafting.empty_proposal(state)
         logits, state = self.plain.score(state.replace(drafter=drafter_states), empty_proposal)
-        acceptable = self._acceptable(self.plain.rules.process(state.history, logits[:, 0]))
+        processed = self.plain.rules.process(state.history, logits[:, 0], state.constraint_state)
+        acceptable = self._acceptable(processed)
         overlaps = jnp.stack([jnp.minimum(acceptable, q).sum(-1) for q in drafts], 1)
         token_stats = rows.write(state.token_stats, state.length, overlaps[:, None], state.live)
         outcome = verify(self.plain.rules, state, empty_proposal, logits, gamma=0)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from speculative.decoding import pacing, rows
+from speculative.decoding.constraint import Forcing
 from speculative.decoding.costs import Costs
 from speculative.decoding.protocols import Context, Draw, Proposal, is_on_gpu
 from speculative.decoding.rules import Rules
@@ -21,10 +22,15 @@ def context_for(
 
     def processed(logits: Array, i: Array | int, drafted: Array | None) -> Array:
         logits = resize_logits(logits, target.vocab_size)
-        if not rules.processors:
+        if not rules.changes_logits:
             return logits
-        history = state.history if drafted is None else state.history.extended(drafted, i)
-        allowed = rules.process(history, logits)
+        if drafted is not None:
+            allowed = rules.process_after(state, drafted, i, logits)
+        else:  # The constraint's state is then known only for the first token.
+            first = rules.process(state.history, logits, state.constraint_state)
+            allowed = jnp.where(
+                jnp.reshape(i, (-1, 1)), rules.process(state.history, logits), first
+            )
         # A draft with few candidates may have all of them banned, and must still have a q.
         return jnp.where(allowed.max(-1, keepdims=True) > -jnp.inf, allowed, logits)
 
@@ -44,6 +50,9 @@ def context_for(
             return Draw(token, q, sampling.confidence(scores, sharpness))
         return Draw(token, q, uncoupled_confidence(rows.take(q, token), sharpness))
 
+    forcing = None
+    if rules.constraint is not None:
+        forcing = Forcing(rules.constraint, state.constraint_state, rules.verifier is not None)
     return Context(
         tokens=state.tokens,
         length=state.length,
@@ -59,8 +68,9 @@ def context_for(
         target_cache=state.target,
         embed=lambda tokens: target.embed(tokens),
         logits=lambda hidden: target.logits(hidden),
+        forcing=forcing,
         on_gpu=is_on_gpu(target),
-        has_processors=bool(rules.processors),
+        has_processors=rules.changes_logits,
     )
 
 

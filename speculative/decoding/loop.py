@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from speculative.decoding import drafting, logprobs, rows, trees
+from speculative.decoding import drafting, forcing, logprobs, rows, trees
+from speculative.decoding.constraint import TokenAutomata
 from speculative.decoding.costs import DEFAULT_ALPHA, Costs
 from speculative.decoding.protocols import (
     Drafter,
@@ -59,12 +60,13 @@ class Decoder(struct.PyTreeNode):
                 encoder_output=target.encoder_output(state.target),
                 layer_states=target.layer_states(state.target, layers) if layers else (),
             )
+        asked = forcing.where_free(context)
         with jax.named_scope("draft"):  # For the compiler's estimates.
-            draft, drafter_state = self.drafter.propose(state.drafter, context)
+            draft, drafter_state = self.drafter.propose(state.drafter, asked)
         cache = state.target if draft.target_cache is None else draft.target_cache
         alpha = state.stats.alpha(self.costs.alpha if self.costs else DEFAULT_ALPHA)
-        draft = drafting.truncate(draft.replace(target_cache=None), context, alpha)
-        return draft, state.replace(target=cache, drafter=drafter_state)
+        draft = drafting.truncate(draft.replace(target_cache=None), asked, alpha)
+        return forcing.extended(draft, context), state.replace(target=cache, drafter=drafter_state)
 
     def score(
         self, state: DecodeState, draft: Proposal
@@ -114,6 +116,7 @@ class Decoder(struct.PyTreeNode):
             live=state.live & ~stopped & (state.length + added < state.end) & (fault == Fault.NONE),
             stopped=stopped,
             fault=fault,
+            constraint_state=self.rules.states_after(state, tokens, added),
             calls=state.calls + state.live,
             drafted=state.drafted + draft.count,
             stats=state.stats.update(accepted + (rejected >= 0), accepted, confidence),
@@ -135,6 +138,9 @@ class Decoder(struct.PyTreeNode):
 
     def with_sampling(self, sampling: Sampling) -> Self:
         return self.replace(rules=self.rules.replace(sampling=sampling))
+
+    def with_constraint(self, constraint: TokenAutomata) -> Self:
+        return self.replace(rules=self.rules.replace(constraint=constraint))
 
     @property
     def is_greedy(self) -> bool:

@@ -14,7 +14,7 @@ from flax import struct
 from jaxtyping import Array, Bool, PyTree
 
 from speculative.cost_model.passes import ModelTiming
-from speculative.decoding import drafting, pacing, rows
+from speculative.decoding import drafting, forcing, pacing, rows
 from speculative.decoding.costs import DEFAULT_ALPHA, Costs, PassTime
 from speculative.decoding.pacing import AcceptanceStats
 from speculative.decoding.protocols import (
@@ -84,9 +84,10 @@ class Cascade(struct.PyTreeNode):
     ) -> tuple[Chain, _State]:
         """A block of speculative decoding, with the middle model as its target."""
         inner_context = self._inner_context(context, chain, active, state.stats)
-        guesses, inner_state = self.inner.propose(state.inner, inner_context)
+        asked = forcing.where_free(inner_context)
+        guesses, inner_state = self.inner.propose(state.inner, asked)
         alpha = state.stats.alpha(self.inner_costs.alpha if self.inner_costs else DEFAULT_ALPHA)
-        guesses = drafting.truncate(guesses, inner_context, alpha)
+        guesses = forcing.extended(drafting.truncate(guesses, asked, alpha), inner_context)
 
         assert state.middle is not None
         length = inner_context.length
@@ -140,6 +141,7 @@ class Cascade(struct.PyTreeNode):
             pays=pacing.payoff_rule(self.inner_costs, stats, active, self.gamma),
             scores=None,
             target_cache=None,
+            forcing=context.forcing and context.forcing.for_guesses(chain.tokens, chain.count),
         )
 
 
