@@ -157,7 +157,10 @@ class Generator:
         )
         self.input_processor = InputProcessor(model.config, self.tokenizer)
         self._sampled_calls = itertools.count()
-        self._prefix_cache = PrefixCache(max(0, int(_PREFIX_CACHE_SHARE * placement.free_bytes())))
+        free = max(0, placement.free_bytes())
+        if model.platform != "cpu":
+            self._models.room = shapes.room_of(model, free)
+        self._prefix_cache = PrefixCache(int(_PREFIX_CACHE_SHARE * free))
         self._prefiller = Prefiller(self.programs, self._prefix_cache)
         self.shared_scheduler = self._scheduler(controller.control, self._prefiller)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from speculative.cli import display, flags, settings
-from speculative.cli.inputs import FIRST_WINDOW, LARGEST_WINDOW, Source, open_inputs
+from speculative.cli.inputs import LARGEST_WINDOW, Source, open_inputs
 from speculative.cli.row_options import RowOptions, to_request
 from speculative.errors import Error, PartlyFailed, logger
 from speculative.io import progress
@@ -121,7 +121,7 @@ def _windows(
     indices = itertools.count()
     indexed = ((next(indices) if row.contents or row.error else -1, row) for row in rows)
     size = min(_WINDOW_INPUTS, int(_WINDOW_BYTES / max(1, source.mean_bytes))) * jax.device_count()
-    first = options.batch_size or FIRST_WINDOW
+    first = options.batch_size or min(size, source.first_window())
     largest = min(size, LARGEST_WINDOW, _WINDOW_BATCHES * (options.batch_size or size))
     return source.windows(indexed, first, largest, single_host)
 

@@ -68,7 +68,9 @@ def footprint_of(geometry: Geometry, request: Request) -> Footprint:
     options = request.options
     lengths = len(prompt.tokens), len(prompt.forced), request.limit
     rows = options.samples * options.num_beams
-    return sizing.footprint(geometry, *lengths, rows, options.batch_size)
+    # A large batch may not draft, and a size that varies would change some verifiers' tokens.
+    is_free = options.gamma in ("auto", 0) and not (options.draft_nodes or options.depends_on_draft)
+    return sizing.footprint(geometry, *lengths, rows, options.batch_size, follows_memory=is_free)
 
 
 def joined(roster: Roster, request: Request, own: Footprint, backlog: int) -> Footprint | None:

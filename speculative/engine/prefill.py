@@ -4,6 +4,7 @@ A model's prefill is a program of its own, so it is compiled once for every stra
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +27,7 @@ from speculative.models.model import PREFILL_CHUNK, LoadedModel, device_bytes
 
 _MIN_SHARED_TOKENS = 32  # Saved in all, for a batch's shared prefix to get a pass of its own.
 _MIN_NEW_SHARE = 1 / 64  # An entry is copied whole, so one that adds less than this is not made.
+_LONG_PASS_GAIN = 2  # On an H100, Llama 8B reads 4,096 tokens in 97 ms, or in short passes in 230.
 _SMALLEST_ENTRY = 32  # Slots. Larger entries double, so that few programs copy them.
 
 
@@ -42,7 +44,8 @@ class Prefiller:
         """`shapes_of`, which also begins to compile the rest of a usual `prefill`."""
         cache = self.shapes_of(model, inputs, capacity)
         if inputs.prefix.shape[1] > 1:
-            arguments = model, cache, inputs, np.zeros(len(inputs.prefix), np.int32)
+            num_cached = np.zeros(len(inputs.prefix), np.int32)
+            arguments = model, cache, inputs, _start_of_reading(model, inputs, num_cached)
             self.programs.prepare(LoadedModel.read_prefix, *arguments, donate=(1,))
         return cache
 
@@ -79,6 +82,9 @@ class Prefiller:
         hits = {row: hit for row, hit in enumerate(found) if hit.tokens}
         if not skips_rows and len(hits) < sum(map(bool, texts)):
             hits = {}
+        if not model.has_encoder:
+            lengths = [hits[row].tokens if row in hits else 0 for row in range(len(inputs.prefix))]
+            hits = {} if _start_of_reading(model, inputs, np.array(lengths)) is None else hits
         cache = self._read(model, inputs, capacity, hits)
         for row, text in enumerate(texts):
             # In a long file, a short input would be evicted before any call could use it.
@@ -130,7 +136,16 @@ class Prefiller:
             cache = cache._replace(**filled)
         if inputs.prefix.shape[1] == 1:
             return cache
-        return run(LoadedModel.read_prefix, model, cache, inputs, num_cached, donate=(1,))
+        start = _start_of_reading(model, inputs, num_cached)
+        return run(LoadedModel.read_prefix, model, cache, inputs, start, donate=(1,))
+
+
+def _start_of_reading(model: LoadedModel, inputs: Inputs, num_cached: Any) -> np.ndarray | None:
+    """None if long passes over everything are faster than short ones over what is not cached."""
+    is_long = model.longest_pass(*inputs.prefix.shape) > PREFILL_CHUNK
+    unread = (inputs.prefix_length - num_cached).max()
+    is_mostly_new = not num_cached.any() or unread > inputs.prefix.shape[1] / _LONG_PASS_GAIN
+    return None if is_long and is_mostly_new else num_cached
 
 
 def _read_by(model: LoadedModel, prompt: Prompt) -> list[int]:

@@ -16,6 +16,7 @@ from speculative.engine.prefill import Prefiller
 from speculative.engine.request import Prompt, Request
 from speculative.engine.rows import Stats
 from speculative.engine.rules_builder import RulesBuilder
+from speculative.engine.sizing import Room
 from speculative.engine.turns import Turns, alone_on_mesh
 from speculative.options import Options
 from speculative.policy.policy import Policy
@@ -36,6 +37,7 @@ class Models:
     """
 
     policy: Policy
+    room: Room | None = None  # On an accelerator, as it was after loading.
 
 
 class Scheduler:
@@ -159,7 +161,7 @@ class Scheduler:
         groups: list[Group] = []
         requests = (Request(prompt, options, policy=self._models.policy) for prompt in prompts)
         for request in admission.longest_first(requests):
-            _join_group(groups, request)
+            _join_group(groups, request, self._models.room)
         return self._new_batch(admission.admit(groups)[0].rosters[0])
 
     def _has_other_callers(self, caller: object) -> bool:
@@ -272,7 +274,7 @@ class Scheduler:
         for request in admission.longest_first(itertools.chain(*arrivals)):
             if request not in self._requests and not request.is_over:
                 self._requests[request] = None
-                _join_group(self._groups, request)
+                _join_group(self._groups, request, self._models.room)
         for _ in arrivals:
             self._arrivals.popleft()
         departures = [self._departures.popleft() for _ in range(len(self._departures))]
@@ -295,10 +297,10 @@ class Scheduler:
         self._callers = set().union(*waiting, *(roster.callers for roster in rosters))
 
 
-def _join_group(groups: list[Group], request: Request) -> None:
+def _join_group(groups: list[Group], request: Request, room: Room | None) -> None:
     group = next((group for group in groups if group.takes(request)), None)
     if group is None:
-        geometry = shapes.geometry_of(request.target)
+        geometry = shapes.geometry_of(request.target)._replace(room=room)
         groups.append(group := Group(request.options, request.batch_key, request.policy, geometry))
     group.add(request)
 

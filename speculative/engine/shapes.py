@@ -3,19 +3,30 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from speculative.decoding.protocols import Inputs
 from speculative.decoding.state import BatchInputs
 from speculative.engine import sizing
 from speculative.engine.request import Prompt, Request
-from speculative.engine.sizing import Geometry
+from speculative.engine.sizing import Geometry, Room
 from speculative.models.model import LoadedModel
 
 
 def geometry_of(target: LoadedModel) -> Geometry:
     backend = target.backend
     return Geometry(backend.profile, backend.replicas, target.has_encoder, target.max_positions)
+
+
+def room_of(target: LoadedModel, free_bytes: float) -> Room:
+    config = target.config
+    partitioner = target.backend.partitioner
+    parts = partitioner.mesh.shape["model"] if partitioner and "heads" in partitioner.split else 1
+    entries = 2 * config.decoder_layers * config.key_value_heads * config.head_size
+    slot = entries * jnp.dtype(target.backend.float_dtype).itemsize
+    # A score and its weight are both held, in float32.
+    return Room(free_bytes, slot / parts, target.activation_bytes, 8 * config.heads / parts)
 
 
 def padded_batch_size(needed: int, target: LoadedModel, most: int | None = None) -> int:

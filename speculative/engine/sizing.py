@@ -17,6 +17,25 @@ BLOCKS_BEFORE_SHRINKING = 24  # The last rows may end first, which saves compili
 _STRAGGLER_RATIO = 8  # A batch also shrinks when only one row in so many is live.
 _CAPACITY_GROWTH = 4
 _FORCED_WIDTH = 16  # The narrowest padding of a start token with a forced output behind it.
+# On an H100, 128 rows give 2.4 times the tokens a second of 32. That is more than a draft adds to
+# 32 rows, so it is worth having even where so large a batch cannot draft.
+_LARGE_SIZES = (64, 128)
+_BATCH_SHARE = 0.5  # Of the free memory. Drafts, the prefix cache and moving rows need the rest.
+_PASS_QUERIES = 256  # In a decoder's short pass. A long one has memory of its own.
+
+
+class Room(NamedTuple):
+    """An accelerator's free memory, and what a row takes of it. All are bytes on one device."""
+
+    free: float
+    slot: float  # A token's keys and values.
+    activation: float  # A token, while a pass reads it.
+    score: float  # Attention's, for a query and a key.
+
+    def rows(self, source: int, prefix: int, output: int) -> int:
+        queries = max(source, min(prefix, _PASS_QUERIES))
+        reading = queries * (self.activation + self.score * max(source, prefix))
+        return int(_BATCH_SHARE * self.free / (self.slot * (source + prefix + output) + reading))
 
 
 class Geometry(NamedTuple):
@@ -26,6 +45,7 @@ class Geometry(NamedTuple):
     replicas: int
     has_encoder: bool
     max_positions: int
+    room: Room | None = None  # None on a CPU, where a larger batch is no faster.
 
 
 class Footprint(NamedTuple):
@@ -74,11 +94,18 @@ def padded_widths(geometry: Geometry, tokens: int, forced: int) -> tuple[int, in
 
 
 def footprint(
-    geometry: Geometry, tokens: int, forced: int, limit: int, rows: int, batch_size: int | None
+    geometry: Geometry,
+    tokens: int,
+    forced: int,
+    limit: int,
+    rows: int,
+    batch_size: int | None,
+    follows_memory: bool = False,
 ) -> Footprint:
     """`rows` counts the request's samples or beams.
 
-    Without a `batch_size`, a batch holds the profile's number of rows, and of input tokens.
+    Without a `batch_size`, a batch holds the profile's number of rows and of input tokens, or
+    with `follows_memory` what an accelerator has room for.
     """
     profile = geometry.profile
     source, prefix = padded_widths(geometry, tokens, forced)
@@ -86,8 +113,12 @@ def footprint(
     if not profile.skips_unused:
         tokens = source if geometry.has_encoder else prefix
     most = min(profile.batch_size // rows, profile.batch_tokens // max(1, tokens))
+    sizes = profile.batch_sizes
+    if follows_memory and geometry.room:
+        sizes += _LARGE_SIZES
+        most = min(sizes[-1], geometry.room.rows(source, prefix, output)) // rows
     if not profile.skips_unused:  # Padding rows cost time, so the size is one that needs none.
-        most = max((size for size in profile.batch_sizes if size <= most), default=1)
+        most = max((size for size in sizes if size <= most), default=1)
     return Footprint(source, prefix, output, batch_size or max(1, most) * geometry.replicas)
 
 

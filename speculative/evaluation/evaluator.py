@@ -1,6 +1,7 @@
 """Decodes a dataset plainly and with each draft, a batch at a time, and computes metrics.json."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import pydantic
@@ -18,6 +19,7 @@ from speculative.loading.target import Target
 from speculative.options import LoadOptions, Options
 from speculative.profiling import intervals
 from speculative.profiling.alpha import alpha_rows
+from speculative.profiling.benchmark import warm
 from speculative.profiling.measures import measure_costs
 from speculative.results import Result
 from speculative.runs import provenance
@@ -161,7 +163,10 @@ class Evaluator:
         for first in range(done - done % size, len(self._prompts), size):
             batch = self._prompts[first : first + size]
             order = [variants[place] for place in balanced_order(len(variants), first // size)]
-            decoded = {variant: decode(batch, *variant) for variant in order}
+            decoded = {
+                variant: warm(variant[0], functools.partial(decode, batch, *variant))
+                for variant in order
+            }
             yield [
                 self._line([decoded[each][index] for each in drafted], decoded[plain][index])
                 for index in range(max(first, done), first + len(batch))

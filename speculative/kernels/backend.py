@@ -93,6 +93,11 @@ class Backend(abc.ABC):
         """The narrowest weights that it multiplies without first widening them in memory."""
         return 4
 
+    @property
+    def long_pass_bytes(self) -> float:
+        """What a pass over a prompt may take on a device, where a longer pass is faster."""
+        return 0
+
     def unsupported(self, depths: Iterable[int], head_size: int) -> str | None:
         """Why it cannot run a decoder with matrices of these depths and such heads, if so."""
         return None

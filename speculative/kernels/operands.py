@@ -55,6 +55,7 @@ class Span(struct.PyTreeNode):
     tree: Tree | None = None
     # If given, the block ends within so many slots, and attention may leave the others out.
     slot_limit: int | None = struct.field(pytree_node=False, default=None)
+    is_first: bool = struct.field(pytree_node=False, default=False)  # If so, `position` is 0.
 
     def positions(self, n: int) -> Int[Array, "#batch n"]:
         """Of the block's tokens in their sequences."""

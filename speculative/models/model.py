@@ -20,7 +20,7 @@ from speculative.models.layers import as_float32
 from speculative.models.parameters import EMBEDDING, OUTPUT, OUTPUT_COLUMNS, Params, quantized_bits
 from speculative.options.validation import is_whole, require
 
-PREFILL_CHUNK = 256  # Prompt tokens in one pass, which bounds the memory needed.
+PREFILL_CHUNK = 256  # Prompt tokens in one pass, unless there is memory for a long one.
 # Reading a draft's output matrix would be most of its step with mT5's 250,000 tokens. Their ids
 # are in order of frequency, so the first ones cover most of any text.
 _LARGE_VOCABULARY, _SHORTLIST = 200_000, 65_536
@@ -63,7 +63,7 @@ class LoadedModel:
         return self.backend.platform
 
     def prefill(self, inputs: Inputs, capacity: int) -> ModelCache:
-        return self.read_prefix(self.begin(inputs, capacity), inputs, jnp.zeros(1, jnp.int32))
+        return self.read_prefix(self.begin(inputs, capacity), inputs)
 
     def begin(self, inputs: Inputs, capacity: int, encoded: Array | None = None) -> ModelCache:
         """The first half of `prefill`: empty caches, and the encoder's work unless `encoded`."""
@@ -95,10 +95,18 @@ class LoadedModel:
         return cache._replace(cross_attention=caches)
 
     def read_prefix(
-        self, cache: ModelCache, inputs: Inputs, num_cached: Int[Array, " #batch"]
+        self, cache: ModelCache, inputs: Inputs, num_cached: Int[Array, " #batch"] | None = None
     ) -> ModelCache:
-        """The second half, in chunks: each row's prefix from `num_cached` on."""
+        """The second half, in chunks: each row's prefix from `num_cached` on.
+
+        Without that it is read from its start, in passes as long as the memory allows.
+        """
         width = min(inputs.prefix.shape[1], PREFILL_CHUNK)
+        is_first = False
+        if num_cached is None:
+            width = self.longest_pass(*inputs.prefix.shape)
+            is_first = width == inputs.prefix.shape[1]
+            num_cached = jnp.zeros(1, jnp.int32)
         if width == 1:
             return cache
         unread = inputs.prefix_length - 1 - num_cached  # The first block reads the last token.
@@ -109,13 +117,24 @@ class LoadedModel:
             tokens = rows.read(inputs.prefix, jnp.broadcast_to(position, unread.shape), width)
             # The limit keeps the capacity, which depends on the draft, from changing any sum.
             count = jnp.clip(unread - i * width, 0, width)
-            span = Span(position, count, slot_limit=inputs.prefix.shape[1])
+            span = Span(position, count, slot_limit=inputs.prefix.shape[1], is_first=is_first)
             layers = self._decode(backend, cache, tokens, self.embed(tokens), span)
             return self._updated(cache, span, *layers)
 
         if width == inputs.prefix.shape[1]:
             return read_chunk(0, cache)
         return jax.lax.fori_loop(0, -(-unread.max() // width), read_chunk, cache)
+
+    def longest_pass(self, batch: int, width: int) -> int:
+        """The tokens of each row that one pass reads, of prompts that are padded to `width`."""
+        rows = batch / self.backend.replicas
+        most = min(width, self.backend.long_pass_bytes / (rows * self.activation_bytes))
+        return min(width, max(PREFILL_CHUNK, 2 ** int(math.log2(max(most, 1)))))
+
+    @property
+    def activation_bytes(self) -> int:
+        """About what a token of a pass holds at once, besides attention's scores."""
+        return 4 * (3 * self.config.mlp + 8 * self.config.embed)
 
     def score(
         self,

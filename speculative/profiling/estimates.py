@@ -9,7 +9,6 @@ from speculative.engine.request import Prompt
 from speculative.generator import Generator
 from speculative.hardware.gpus import Card
 from speculative.hardware.tpus import Chip
-from speculative.models.model import PREFILL_CHUNK
 from speculative.options import Options
 from speculative.policy.planner import Planner
 from speculative.policy.strategies import PLAIN, Strategy
@@ -40,7 +39,8 @@ def by_part(
     )
     programs = *batch.compile(), plain.compile()[1]
     prefill, loop, plain_loop = (hlo.HloModule(each.as_text() or "") for each in programs)
-    chunks = 1 if generator.target.has_encoder else -(-batch.width // PREFILL_CHUNK)
+    longest = generator.target.longest_pass(len(prompts), batch.width)
+    chunks = 1 if generator.target.has_encoder else -(-batch.width // longest)
     gamma = batch.decoder.gamma
     target, draft, entry = loop.loop_costs(cost, gamma)
     return {

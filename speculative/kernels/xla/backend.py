@@ -9,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from speculative.hardware import profiles
+from speculative.hardware import gpus, profiles, tpus
 from speculative.kernels.backend import Backend
 from speculative.kernels.operands import Activation, KVCache, Matrix, Norm, Scoring, Source, Span
-from speculative.kernels.xla import operations, quantization
+from speculative.kernels.xla import long_passes, operations, quantization
+
+_LONG_PASS_SHARE = 0.05  # Of a device's memory.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,6 +34,16 @@ class XlaBackend(Backend):
     @property
     def fewest_bits(self) -> int:
         return 8 if self.platform == "gpu" else 4
+
+    @property
+    def long_pass_bytes(self) -> float:
+        """By the data sheet, or the smallest. What is free would vary with the draft."""
+        if self.platform == "cpu":
+            return 0
+        memory = {card.kind: card.memory_gib << 30 for card in gpus.CARDS.values()}
+        for chip in tpus.CHIPS.values():
+            memory |= dict.fromkeys(chip.kinds, chip.memory // chip.devices)
+        return _LONG_PASS_SHARE * memory.get(self.device.device_kind, min(memory.values()))
 
     def store_matrix(self, matrix: np.ndarray, bits: int | None = None) -> Matrix:
         array = jax.device_put(np.array(matrix, jnp.dtype(self.float_dtype), order="C"))
@@ -84,7 +96,18 @@ class XlaBackend(Backend):
         scoring: Scoring,
         source: Source | None,
     ) -> Array:
-        if length is None and span.slot_limit:
-            cache = cache.first_slots(span.slot_limit)
-        operands = queries, cache, span, length, bias, scoring
-        return operations.attend_with_source(operations.attend, *operands, source)
+        def attend(queries: Array, span: Span) -> Array:
+            operands = queries, cache, span, length, bias, scoring
+            return operations.attend_with_source(operations.attend, *operands, source)
+
+        if length is not None or not span.slot_limit:
+            return attend(queries, span)
+        cache = cache.first_slots(span.slot_limit)
+        n = queries.shape[1]
+        if n <= long_passes.QUERIES:
+            return attend(queries, span)
+        is_plain = bias is None and source is None and scoring == Scoring(scoring.scale)
+        is_whole = span.is_first and n == span.slot_limit and self.partitioner is None
+        if is_plain and is_whole and long_passes.can_fuse(self.device, queries, cache):
+            return long_passes.fused(queries, cache, scoring.scale)
+        return long_passes.in_parts(attend, queries, span)
