@@ -135,7 +135,7 @@ class Policy:
         drafter = refreshed(self._drafters.get(name))
         if options.gamma != 0 and isinstance(target, LoadedModel):
             target = target.keeping_states_for(self._drafters.values())
-        costs = planner.estimates[name].costs if gamma and options.gamma == "auto" else None
+        costs = planner.costs_of(strategy) if gamma and options.gamma == "auto" else None
         if drafter is not None and planner is not self.planner:
             drafter = self._configs[name].with_measured_costs(drafter, planner.timing)
         return Decoder(target, drafter, rules, gamma, width, costs, options.samples)
