@@ -13,7 +13,7 @@ from speculative.errors import Error
 from speculative.formats.tensors import Index, Tensor, in_memory
 from speculative.io import progress
 from speculative.kernels import Backend, Matrix
-from speculative.kernels.native.packing import in_halves, is_bfloat16
+from speculative.kernels.native.packing import in_halves, is_bfloat16, new_array
 from speculative.loading.sharding import float_dtype
 from speculative.models.config import ModelConfig
 from speculative.models.parameters import Parameter, Params, quantized_bits
@@ -83,8 +83,11 @@ def place(
             dtype = array.dtype
         elif is_narrow:  # A target's next weights may need all their bits.
             return in_halves(array)
-    # A copy, so that the model outlives its file.
-    return jax.block_until_ready(jax.device_put(np.asarray(array, dtype), may_alias=False))
+    if backend.platform == "cpu":  # XLA would use the array in place, whatever `may_alias` says.
+        copy = new_array(array.shape, dtype.name)
+        np.copyto(copy, array, casting="unsafe")
+        array = copy
+    return jax.block_until_ready(jax.device_put(np.asarray(array, dtype)))
 
 
 def abstract_params(config: ModelConfig, backend: Backend, bits: int | None) -> Params:
