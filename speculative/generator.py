@@ -4,9 +4,12 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
+import jax
 import numpy as np
 
 from speculative.cost_model.passes import ModelTiming
@@ -26,8 +29,9 @@ from speculative.engine.scheduler import Models, Scheduler
 from speculative.engine.turns import alone_on_mesh
 from speculative.errors import Error, logger
 from speculative.kernels import Backend, XlaBackend
-from speculative.loading import params, placement, sharding
+from speculative.loading import memory, placement, sharding, state_dict
 from speculative.loading.checkpoint import Checkpoint
+from speculative.loading.params import abstract_params
 from speculative.loading.target import Name, Target
 from speculative.models.model import LoadedModel
 from speculative.options import DEFAULT_LOADING, LoadOptions, Options
@@ -49,7 +53,9 @@ _SEED_STEP = 0x9E3779B1  # Keeps a generator's own seeds clear of the small ones
 _PREFIX_CACHE_SHARE = 1 / 8  # Of the memory that is free after loading.
 
 
-def load(target: Name, draft: Draft = "auto", **options: Any) -> "Generator":
+def load(
+    target: Name, draft: Draft = "auto", *, params: state_dict.Arrays | None = None, **options: Any
+) -> "Generator":
     """Loads a target and its drafter.
 
     Args:
@@ -57,10 +63,12 @@ def load(target: Name, draft: Draft = "auto", **options: Any) -> "Generator":
         draft: The same, or "self", "copy", "random", "none", an n-gram file, "MODEL+copy", a
             cascade "A,B", a folder from `distill`, or a drafter object. "auto" chooses for the
             model and the device.
+        params: All the target's weights, as `Generator.update_params` takes them. None are then
+            read, so `target` needs only a config and a tokenizer.
         options: `kernels`, `dtype`, `vocabulary`, `revision` and the other fields of `LoadOptions`.
     """
     loading = LoadOptions.from_keywords(options)
-    return next(load_generators(Target.open(target, loading), [draft], loading))
+    return next(load_generators(Target.open(target, loading, params), [draft], loading))
 
 
 def load_generators(
@@ -123,8 +131,16 @@ def _quiet() -> Iterator[None]:
 def _shapes_of(checkpoint: Checkpoint, backend: Backend, bits: int | None = None) -> LoadedModel:
     """What `Checkpoint.load` will give, with the config that the tensors have corrected."""
     config = checkpoint.weights.config
-    shapes = params.abstract_params(config, backend, bits)
+    shapes = abstract_params(config, backend, bits)
     return LoadedModel(shapes, config, backend, beam_search=checkpoint.beam_search)
+
+
+class _SharedTarget:
+    """The generators that `with_draft` has joined. An update reaches all of them, or none."""
+
+    def __init__(self, first: "Generator") -> None:
+        self.generators = weakref.WeakSet([first])
+        self.lock = threading.Lock()  # Held to change the weights, or to join.
 
 
 class Generator:
@@ -157,6 +173,7 @@ class Generator:
         )
         self.input_processor = InputProcessor(model.config, self.tokenizer)
         self._sampled_calls = itertools.count()
+        self._shared_target = _SharedTarget(self)
         free = max(0, placement.free_bytes())
         if model.platform != "cpu":
             self._models.room = shapes.room_of(model, free)
@@ -175,7 +192,28 @@ class Generator:
 
     @target.setter
     def target(self, _: object) -> NoReturn:
-        raise Error("A generator's target cannot be assigned; load the other model instead.")
+        raise Error("A generator's target cannot be assigned; use update_params, or load another.")
+
+    @property
+    def params(self) -> dict[str, jax.Array]:
+        """Float32 copies of the target's weights, by the names of transformers' `state_dict`."""
+        target = self.target
+        with alone_on_mesh(target.backend):
+            return state_dict.of_model(target, self.source.checkpoint.ties_output)
+
+    def update_params(self, params: state_dict.Arrays) -> None:
+        """Replaces some or all of the target's weights, also for the generators that share it.
+
+        The names are those of `params` or of `target.trainable_params()`. The arrays are copied.
+        Calls that are under way end on the old weights, and an `Error` leaves those whole.
+        """
+        with self._shared_target.lock, alone_on_mesh(self.target.backend):
+            target = memory.updated(self.target, params, self.source.checkpoint.ties_output)
+            generators = list(self._shared_target.generators)
+            policies = [each.policy.with_target(target) for each in generators]
+            for each, policy in zip(generators, policies, strict=True):
+                each._models.policy = policy  # noqa: SLF001
+                each._prefix_cache.clear()  # noqa: SLF001
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -271,8 +309,13 @@ class Generator:
         """The same target, which is not read again, with another of `load`'s drafts.
 
         It has this generator's `prefix_cache_bytes`, and the two share one sequence of seeds.
+        `update_params` on either changes both.
         """
-        other = Generator(self.source, self.target, draft_configs(draft, self.source))
+        drafts = draft_configs(draft, self.source)
+        with self._shared_target.lock:
+            other = Generator(self.source, self.target, drafts)
+            other._shared_target = self._shared_target
+            self._shared_target.generators.add(other)
         other._sampled_calls = self._sampled_calls
         other.prefix_cache_bytes = self.prefix_cache_bytes
         return other

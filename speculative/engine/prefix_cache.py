@@ -18,9 +18,20 @@ MIN_TOKENS = 8  # A shorter prefix is read as fast as it is copied.
 _identities: weakref.WeakKeyDictionary[LoadedModel, Hashable] = weakref.WeakKeyDictionary()
 
 
+class _WeakWeights:
+    """Tells when any of a model's arrays is gone, after which another may take over its id.
+
+    A call that ends after an update would otherwise keep the old weights in memory.
+    """
+
+    def __init__(self, model: LoadedModel) -> None:
+        self.gone: list[weakref.ref] = []
+        self._references = [weakref.ref(a, self.gone.append) for a in jax.tree.leaves(model.params)]
+
+
 @dataclasses.dataclass(eq=False)
 class _Entry:
-    model: LoadedModel  # Held so that no other model takes over its identity.
+    weights: _WeakWeights
     identity: Hashable
     tokens: np.ndarray
     cache: PyTree
@@ -74,7 +85,9 @@ class PrefixCache:
 
     def add(self, model: LoadedModel, tokens: Sequence[int], cache: PyTree) -> None:
         """It replaces the entries that it makes needless."""
-        new = _Entry(model, _identity(model), np.array(tokens), cache, device_bytes(cache))
+        new = _Entry(
+            _WeakWeights(model), _identity(model), np.array(tokens), cache, device_bytes(cache)
+        )
         if new.bytes > self._max_bytes:
             return
         with self._lock:
@@ -90,6 +103,7 @@ class PrefixCache:
 
     def _entries_of(self, model: LoadedModel) -> list[_Entry]:
         identity = _identity(model)
+        self._entries = [entry for entry in self._entries if not entry.weights.gone]
         return [entry for entry in self._entries if entry.identity == identity]
 
     def _evict(self) -> None:
