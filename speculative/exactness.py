@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import math
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -19,12 +20,13 @@ from speculative.decoding.sampling import Sampling
 from speculative.drafters.model import ModelDrafter
 from speculative.drafters.registry import Draft
 from speculative.engine.rules_builder import RulesBuilder
-from speculative.errors import Error, first_line
+from speculative.errors import Error, first_line, logger
 from speculative.functional import decode
 from speculative.generator import Generator, Input
 from speculative.models.config import SpecialTokens
 from speculative.options import Options
 from speculative.options.validation import require, require_whole
+from speculative.results import Result
 
 _EOS = 1
 _SOURCE = (0, 2, 3, 0, 2, 2, 1)  # Gives a copy drafter text to match.
@@ -34,6 +36,7 @@ _MAX_OUTPUTS = 100_000
 _MAX_LOGITS = 2**28  # A gigabyte, for all of the toy's samples.
 _TOY_SAMPLES, _REAL_SAMPLES = 50_000, 2_000
 _SAMPLES_PER_INPUT = 100  # With fewer, an input's outputs would nearly all be pooled.
+_SAMPLES_PER_CALL = 16  # They share one reading of their input.
 _GIVE_TARGET = "give target=speculative.load(...) and inputs=[...]"
 
 
@@ -140,19 +143,26 @@ def _on_real_target(
         raise Error("Nothing would draft, so there is nothing to test; give a drafter and a γ.")
     if samples < _SAMPLES_PER_INPUT * len(inputs):
         raise Error(f"Each input needs {_SAMPLES_PER_INPUT} samples; give fewer, or raise samples.")
-    numbers = [number % len(inputs) for number in range(samples)]
-    repeated = [inputs[number] for number in numbers]
-    seed = keywords.get("seed") or 0
-    drafted = generator.generate(repeated, **keywords | {"seed": seed})
-    unaided = {"gamma": 0, "verifier": None, "lenience": 1.0, "draft_nodes": None}
-    plain = generator.generate(repeated, **keywords | unaided | {"seed": (seed + 1) % 2**32})
+    seeds = np.random.default_rng(keywords.get("seed") or 0)
+    keywords = {"num_return_sequences": _SAMPLES_PER_CALL} | keywords
+    calls = math.ceil(samples / len(inputs) / keywords["num_return_sequences"])
+    generator.prompts(inputs, generator.source.quiet_options(keywords))  # Names a bad input now.
 
-    copies = len(drafted) // samples
-    outputs = [
-        (numbers[place // copies], *result.tokens)
-        for results in (drafted, plain)
-        for place, result in enumerate(results)
-    ]
+    def sample(**changes: Any) -> list[tuple[int, Result]]:
+        """Every call has the same shapes, so that few programs are compiled."""
+        return [
+            (number, result)
+            for number, given in enumerate(inputs)
+            for seed in seeds.integers(2**32, size=calls).tolist()
+            for result in generator.generate([given], **keywords | changes | {"seed": seed})
+        ]
+
+    numbered = sample()
+    drafted = [result for _, result in numbered]
+    if not any(result.drafted for result in drafted):
+        logger.warning("The drafter proposed nothing, so it was not tested; give other inputs.")
+    numbered += sample(gamma=0, verifier=None, lenience=1.0, draft_nodes=None)
+    outputs = [(number, *result.tokens) for number, result in numbered]
     cells = _cells(outputs)
     totals = np.bincount(cells)
     observed = np.bincount(cells[: len(drafted)], minlength=cells.max() + 1)
