@@ -8,6 +8,7 @@ import pytest
 import speculative
 from speculative import Error, Proposal, exactness
 from tests import processes, tiny, toy
+from tests.processes import ROOT
 
 ONE = np.ones(1, np.int32)
 START = speculative.Inputs(np.zeros((1, 1), np.int32), ONE - 1, np.zeros((1, 1), np.int32), ONE)
@@ -31,6 +32,7 @@ def test_decode_under_jit_gives_generate_s_tokens(folders, load):
 ON_A_MESH = """
 import jax, numpy as np, speculative
 from tests import toy
+from tests.processes import ROOT
 mesh = jax.sharding.Mesh(jax.devices(), "rows")
 ones = jax.device_put(np.ones(8, np.int32), jax.NamedSharding(mesh, jax.P("rows")))
 inputs = speculative.Inputs(ones[:, None], ones, 0 * ones[:, None], ones)
@@ -198,6 +200,14 @@ def test_a_drafter_of_real_width_gets_a_verdict_on_a_real_target(folders, load):
     )
     assert right.exact and right.distance < 2 * right.noise and right.tokens_per_call > 1
     assert not wrong.exact and wrong.distance > 2 * wrong.noise
+
+
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize("draft", [ROOT / "tests/data/head_format_1", "self"])
+def test_what_load_takes_is_tested_on_a_real_target(folders, load, draft):
+    real = {"target": load(folders.t5, "none"), "inputs": ["a fox"], "samples": 1000}
+    found = speculative.check_exactness(draft, temperature=4.0, length=3, **real)
+    assert found.exact and found.tokens_per_call > 1.2
 
 
 def test_what_does_not_suit_the_toy_is_refused_with_the_remedy():

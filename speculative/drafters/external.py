@@ -4,6 +4,7 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jaxtyping import Array, PyTree
 
@@ -24,6 +25,7 @@ from speculative.drafters.config import DraftConfig, DraftEstimate, Load, costs_
 from speculative.drafters.model import ModelDrafter
 from speculative.errors import Error
 from speculative.models.model import LoadedModel
+from speculative.options.validation import require
 
 
 class CheckedDrafter(struct.PyTreeNode):
@@ -110,6 +112,10 @@ class ExternalDraftConfig(DraftConfig):
     def __init__(self, drafter: Drafter) -> None:
         self.name = type(drafter).__name__
         self._drafter = adopt(drafter)
+        for name in ("cost", "block_cost"):
+            share = np.asarray(value := getattr(drafter, name, 0))
+            is_valid = share.dtype.kind in "iuf" and not share.ndim and 0 <= share < np.inf
+            require(f"The drafter's {name}", value, bool(is_valid), "a number from 0 up")
 
     @property
     def beam_draft(self) -> Self | None:

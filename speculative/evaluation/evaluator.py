@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 
 import pydantic
 
-from speculative import theory
 from speculative.drafters.registry import Draft, draft_configs
 from speculative.engine.request import Prompt
 from speculative.errors import Error, logger
@@ -220,14 +219,11 @@ class Evaluator:
         overlaps = alpha_rows(drafting, prompts, options, longest)
         for generator, rows in zip(drafting, overlaps, strict=True):
             alpha = intervals.estimate(rows, intervals.ratio)
-            c = measure_costs(generator, prompts[: self._batch_size], options, gammas=()).c
-            is_auto = options.gamma == "auto"
-            gamma = theory.optimal_gamma(alpha.value, c) if is_auto else options.gamma
+            costs = measure_costs(generator, prompts[: self._batch_size], options, gammas=())
             found[generator] |= {
                 **alpha.as_json("alpha"),
                 "alpha_tokens": sum(positions for _, positions in rows),
-                "c": c,
-                "expected_speedup": float(theory.speedup(alpha.value, gamma, c)),
+                **figures.expectation(alpha.value, costs.c, costs.block, options.gamma),
             }
             if drafting[0] is generators[0]:
                 difference = intervals.difference(rows, overlaps[0], intervals.ratio)

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from speculative import theory
+from speculative.options import MAX_GAMMA
 from speculative.profiling import intervals
 from speculative.runs.resuming import Json
 from speculative.traces import Block
@@ -60,6 +62,16 @@ def differences(
         ours, theirs = (_by_batch(each, batch_size) for each in (records, first))
         speedup = intervals.difference(ours, theirs, intervals.speedup)
     return calls.as_json("tokens_per_call_difference") | speedup.as_json("speedup_difference")
+
+
+def expectation(alpha: float, c: float, block_cost: float, gamma: int | str) -> Json:
+    """The paper's formula, with a block's cost shared among its tokens. `auto` is the best γ."""
+    gammas = np.arange(1, MAX_GAMMA + 1) if gamma == "auto" else np.array([gamma])
+    costs = c + block_cost / gammas
+    speedups = np.asarray(theory.speedup(alpha, gammas, costs))
+    best = speedups.argmax()
+    plain = 1.0 if gamma == "auto" else 0.0  # `auto` may also choose not to draft.
+    return {"c": float(costs[best]), "expected_speedup": max(plain, float(speedups[best]))}
 
 
 def acceptance(records: Sequence[Json]) -> Json:

@@ -10,7 +10,14 @@ import jax.numpy as jnp
 from jaxtyping import PyTree
 
 from speculative.decoding import loop
-from speculative.decoding.protocols import Drafter, Inputs, Proposal, is_on_gpu
+from speculative.decoding.protocols import (
+    Drafter,
+    Inputs,
+    Proposal,
+    block_cost_of,
+    cost_of,
+    is_on_gpu,
+)
 from speculative.decoding.state import DecodeState
 from speculative.decoding.verifiers import Verification, verify
 from speculative.engine import shapes
@@ -30,6 +37,7 @@ class StepCosts(NamedTuple):
     seconds: float  # A target step.
     c: float  # A drafted token, in target steps.
     v: dict[int, float]  # By γ: scoring γ + 1 tokens, in target steps.
+    block: float = 0.0  # What the drafter does once for a whole block, in target steps.
 
 
 def single_sequence(options: Options, **changes: Any) -> Options:
@@ -55,14 +63,21 @@ def measure_costs(
     parts: dict[int | str, Callable] = {g: compiled(_score, gamma=g) for g in (0, *gammas)}
     parts["draft"] = compiled(_draft)
     times: dict[int | str, list[float]] = {part: [] for part in parts}
+    drafted = 1
     for _ in range(1 + _REPEATS):
         for part, program in parts.items():
             seconds, (state, output) = _timed(program, decoder, state)
-            tokens = max(1, int(to_host(output.count).max())) if part == "draft" else 1
-            times[part].append(seconds / tokens)
+            if part == "draft":
+                drafted = max(1, int(to_host(output.count).max()))
+                seconds /= drafted
+            times[part].append(seconds)
     step = _warm_median(times[0])
     cost = {part: _warm_median(times[part]) / step for part in parts}
-    return StepCosts(step, cost["draft"], {gamma: cost[gamma] for gamma in gammas})
+    # The drafter's time is divided between its tokens and its block as its stated costs are.
+    stated = block_cost_of(generator.drafter)
+    share = stated / (stated + drafted * cost_of(generator.drafter)) if stated else 0.0
+    v = {gamma: cost[gamma] for gamma in gammas}
+    return StepCosts(step, (1 - share) * cost["draft"], v, share * drafted * cost["draft"])
 
 
 def measure_prefills(generator: Generator, prompts: Sequence[Prompt]) -> list[float]:

@@ -32,6 +32,7 @@ class Trial(NamedTuple):
     tokens_per_call: float
     predicted: float | None
     speedup: Estimate
+    block_cost: float = 0.0
 
     @property
     def verifier(self) -> str:
@@ -73,28 +74,30 @@ def tune(
     longest = max(run.longest_output for run in plain)
     alpha, alpha_tokens = estimate_alpha(generator, prompts, base, longest)
     gammas = sorted({options.gamma for options in settings if isinstance(options.gamma, int)})
-    c, v_by_gamma = _costs(generator, batches[len(batches) // 2], base, gammas)
+    c, block, v_by_gamma = _costs(generator, batches[len(batches) // 2], base, gammas)
 
     def trial(options: Options, runs: Sequence[Timing]) -> Trial:
         v = predicted = None
         if isinstance(options.gamma, int):
             v = v_by_gamma[options.gamma]
-            gain = float(theory.speedup(alpha.value, options.gamma, c.value, v.value))
+            gain = float(theory.speedup(alpha.value, options.gamma, c.value, v.value + block))
             predicted = _with_prefill(gain, runs, plain)
         tokens_per_call = sum(run.tokens for run in runs) / sum(run.calls for run in runs)
         pairs = zip(runs, plain, strict=True)
         rows = [(run.tokens, run.seconds, other.tokens, other.seconds) for run, other in pairs]
         speedup = intervals.estimate(rows, intervals.speedup)
         draft = generator.draft_name
-        return Trial(draft, options, alpha, alpha_tokens, c, v, tokens_per_call, predicted, speedup)
+        return Trial(
+            draft, options, alpha, alpha_tokens, c, v, tokens_per_call, predicted, speedup, block
+        )
 
     return list(map(trial, settings, drafted))
 
 
 def _costs(
     generator: Generator, prompts: Sequence[Prompt], options: Options, gammas: Sequence[int]
-) -> tuple[Estimate, dict[int, Estimate]]:
-    """c, and v for each γ of `gammas`, which ascend."""
+) -> tuple[Estimate, float, dict[int, Estimate]]:
+    """c, the cost of a block, and v for each γ of `gammas`, which ascend."""
     count = intervals.MIN_SAMPLES
     rounds = [measure_costs(generator, prompts, options, gammas) for _ in range(count)]
     measured = [[costs.v[gamma] for gamma in gammas] for costs in rounds]
@@ -104,7 +107,8 @@ def _costs(
         return intervals.estimate(measured, lambda *sums: max(1, max(sums[: index + 1]) / count))
 
     c = intervals.mean([costs.c for costs in rounds])
-    return c, {gamma: v(index) for index, gamma in enumerate(gammas)}
+    block = sum(costs.block for costs in rounds) / count
+    return c, block, {gamma: v(index) for index, gamma in enumerate(gammas)}
 
 
 def _with_prefill(gain: float, drafted: Sequence[Timing], plain: Sequence[Timing]) -> float:

@@ -20,7 +20,7 @@ def lines(trials: Sequence[Trial]) -> Iterator[str]:
     yield (
         f"{one_line(first.draft)} at temperature {first.options.temperature:g}: "
         f"α = {first.alpha:.3f} over {first.alpha_tokens} tokens, c = {first.c:.3f}"
-    )
+    ) + f", block cost = {first.block_cost:.3f}" * bool(first.block_cost)
     template = "{:>6}  {:<10}{:<18}{:>11}{:>11}  {}".format
     yield template("γ", "verifier", "v", "tokens/call", "predicted", "measured")
     for trial in trials:
@@ -64,6 +64,7 @@ def write_table(trials: Sequence[Trial], path: Path) -> None:
             "tokens_per_call": trial.tokens_per_call,
             "predicted": trial.predicted,
             **trial.speedup.as_columns("speedup"),
+            "block_cost": trial.block_cost,
         }
         for trial in trials
     ]

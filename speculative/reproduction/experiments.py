@@ -196,6 +196,7 @@ class Experiments:
                 found[draft] = {
                     "step": costs.seconds,
                     "c": costs.c,
+                    "block": costs.block,
                     "v": {str(gamma): v for gamma, v in costs.v.items()},
                     "encoders": measure_prefills(generator, median),
                 }
@@ -213,6 +214,7 @@ class Experiments:
             "encoders": tuple[NonNegative, NonNegative],
             **{f"gamma {gamma}": decode for gamma in setting.FIGURE_5_GAMMAS},
         }
+        parts["block"] = NonNegative, 0.0  # Earlier releases logged none.
         schema = _object_of(dict.fromkeys(drafts, _object_of(parts)))
         return self._logged(Measurement("costs", task), provenance.device_name(), schema, measure)
 

@@ -132,7 +132,8 @@ def figure5(experiments: "Experiments") -> Figure:
     axes = figure.subplots()
     for gamma in FIGURE_5_GAMMAS:
         parts = [("target's encoder", encoder), ("draft's encoder", draft_encoder if gamma else 0)]
-        block = [("draft step", costs["c"] * step)] * gamma
+        c = costs["c"] + costs.get("block", 0) / max(gamma, 1)
+        block = [("draft step", c * step)] * gamma
         block.append(("target step", step * (costs["v"][str(gamma)] if gamma else 1)))
         parts += block * costs[f"gamma {gamma}"]["calls"]
         widths = np.array([1000 * seconds for _, seconds in parts])

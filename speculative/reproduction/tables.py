@@ -47,7 +47,8 @@ def table4(experiments: "Experiments") -> list[Row]:
         (alpha, _), _ = experiments.alpha(task, draft, int(row["temperature"]))
         costs = experiments.costs(task)[draft]
         speedup, _, inputs = _speed(experiments, row)
-        c, v = costs["c"], max(1, costs["v"][str(gamma)])  # Only noise makes v less than 1.
+        c = costs["c"] + costs.get("block", 0) / gamma
+        v = max(1, costs["v"][str(gamma)])  # Only noise makes v less than 1.
         return {
             "alpha": f"{alpha:.3f}",
             "c": f"{c:.3f}",
