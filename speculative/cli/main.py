@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import gc
 import importlib
 import io
 import logging
@@ -40,6 +41,10 @@ _HARNESS = {"lm_eval": "Run lm-evaluation-harness, with --model speculative avai
 _OUT_OF_MEMORY = "Out of memory; use a smaller model, batch_size or max_input_tokens."
 _SIGNAL_DELAY_SECONDS = 0.05
 _MAX_MESSAGE_LENGTH = 1000
+# Imports make many objects and little garbage, so Python's 700 would spend much of a start looking.
+_ALLOCATIONS_PER_COLLECTION = 50_000
+# The threads that read weights need the GIL often, and briefly, while transformers is imported.
+_SWITCH_SECONDS = 0.0005
 
 
 class _Terminated(KeyboardInterrupt):
@@ -77,6 +82,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:  # A program that calls `main` keeps its own signal handlers.
         signal.signal(signal.SIGTERM, _terminate)
         sys.unraisablehook = _repeat_lost_signal
+        gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+        sys.setswitchinterval(_SWITCH_SECONDS)
     status = _run(argv)
     is_compiling = argv is None and not status and spare_cores.are_busy()
     if is_compiling:

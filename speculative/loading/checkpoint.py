@@ -107,7 +107,8 @@ class Checkpoint(abc.ABC):
         """Matrices are quantized to `bits` (8 or 4), or else take the back end's dtype."""
         config, tensors = self.weights
         read = functools.partial(params.read_params, self.name, config, tensors, backend, bits)
-        if backend.caches_quantized_weights and (bits or backend.integer_bits):
+        # A local model's floats are left out, since a training run saves new ones all the time.
+        if backend.caches_quantized_weights and (bits or backend.integer_bits or self.revision):
             identity = f"{self.fingerprint()} {self._stamp()} {config} {backend.dtype} {bits}"
             read = functools.partial(
                 quantized_cache.load_or_read, identity, config.parameters, read

@@ -1,7 +1,8 @@
-"""Caches the native kernels' quantized weights on disk, where they load several times as fast."""
+"""Caches the native kernels' packed weights on disk, where they load several times as fast."""
 
 import contextlib
 import json
+import math
 import mmap
 import os
 from collections.abc import Callable
@@ -18,13 +19,13 @@ from speculative.hardware import host
 from speculative.io import cache
 from speculative.kernels import Matrix, PackedMatrix
 from speculative.kernels.native import build, packing
-from speculative.models.model import device_bytes
 from speculative.models.parameters import Params, Table
 
 DISK_BYTES = 4 << 30
 SMALLEST_BYTES = 32 << 20  # Smaller models are read about as fast from their checkpoints.
 _ALIGNMENT = 64  # XLA copies a mapped array that is not aligned to this many bytes.
 _DTYPES = {"F32": "float32", "U16": "uint16", "I8": "int8", "U8": "uint8"}
+_PADDING = "~padding"  # Its name and its type put it last in the file.
 
 
 def load_or_read(identity: str, table: Table, read: Callable[[], Params]) -> Params:
@@ -34,27 +35,37 @@ def load_or_read(identity: str, table: Table, read: Callable[[], Params]) -> Par
     with contextlib.suppress(Error, OSError, LookupError, TypeError, ValueError):
         return _load(path, table)
     params = read()
-    if SMALLEST_BYTES <= device_bytes(params) <= DISK_BYTES // 2:
+    if SMALLEST_BYTES <= sum(_used(each).nbytes for each in params.values()) <= DISK_BYTES // 2:
         with cache.if_writable():
             _save(path, params)
             cache.trim(path.parent, DISK_BYTES)
     return params
 
 
+def _used(weights: Matrix) -> np.ndarray:
+    is_packed = isinstance(weights, PackedMatrix)
+    return packing.used_panels(weights) if is_packed else np.asarray(weights)  # type: ignore[arg-type]
+
+
 def _save(path: Path, params: Params) -> None:
     arrays = {}
     entries = {}
+    unused = 0
     for name, weights in params.items():
         is_packed = isinstance(weights, PackedMatrix)
         packed = [weights.depth, weights.columns, weights.bits] if is_packed else []
-        arrays[name] = np.asarray(weights.panels if is_packed else weights)
+        arrays[name] = _used(weights)
+        unused = max(unused, weights.panels.nbytes - arrays[name].nbytes if is_packed else 0)
         entries[name] = packed, _checksum(name, packed, arrays[name])
+    if unused:  # A mapped array's unused end lies over later arrays, and must be within the file.
+        arrays[_PADDING] = np.zeros(unused, np.uint8)
+    data_bytes = sum(array.nbytes for array in arrays.values())
     index = json.dumps(entries)
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         safetensors.numpy.save_file(arrays, path, {"index": index})
         # safetensors has no setting for alignment, so the header is padded once its size is known.
-        if padding := (device_bytes(params) - path.stat().st_size) % _ALIGNMENT:
+        if padding := (data_bytes - path.stat().st_size) % _ALIGNMENT:
             path.unlink(missing_ok=True)  # Replacing a file would wait for the disk.
             safetensors.numpy.save_file(arrays, path, {"index": index + " " * padding})
     except safetensors.SafetensorError as error:
@@ -74,11 +85,18 @@ def _load(path: Path, table: Table) -> Params:
         def read(name: str) -> Matrix:
             tensor = tensors[name]
             packed, checksum = index[name]
-            array = np.ndarray(tensor.shape, _DTYPES[tensor.dtype], mapped, tensor.offset)
+            dtype = _DTYPES[tensor.dtype]
+            is_narrow = packed[2:] == [16] and dtype == "float32"
+            shape = packing.wide_shape(*packed[:2]) if is_narrow else tensor.shape
+            array = np.ndarray(shape, dtype, mapped, tensor.offset)
+            if table[name].is_step_matrix and is_narrow:
+                array = packing.new_narrow_panels(*packed[:2])
+            elif table[name].is_step_matrix:
+                array = packing.new_array(shape, dtype)
+            used = array.ravel()[: math.prod(tensor.shape)].reshape(tensor.shape)
             if table[name].is_step_matrix:
-                array = packing.new_array(array.shape, array.dtype.name)
-                os.preadv(file.fileno(), [array.data], tensor.offset)
-            if _checksum(name, packed, array) != checksum:
+                os.preadv(file.fileno(), [used.data], tensor.offset)
+            if _checksum(name, packed, used) != checksum:
                 raise ValueError(f"{name} is damaged.")
             shared = packing.share_with_xla(array)
             return PackedMatrix(shared, *packed) if packed else shared

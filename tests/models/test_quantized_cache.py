@@ -7,6 +7,8 @@ import psutil
 import pytest
 
 from speculative.loading import params, quantized_cache
+from speculative.loading.names import open_checkpoint
+from speculative.models.model import device_bytes
 from tests import tiny
 
 
@@ -44,6 +46,27 @@ def test_quantized_weights_are_saved_and_made_again_if_damaged_or_stale(
     tiny.edit_tensors(folder, lambda tensors: tensors["shared.weight"].fill(1))
     load(folder)
     assert len(reads) == 2 + len(copies)
+
+
+def test_a_hub_model_s_floats_are_saved_in_the_bits_that_they_need(folder, tmp_path, monkeypatch):
+    def narrow(tensors):
+        for array in tensors.values():
+            array.view(np.uint32)[...] &= 0xFFFF0000
+
+    def logits(revision):
+        checkpoint = open_checkpoint(str(folder))
+        checkpoint.revision = revision
+        model = checkpoint.load(tiny.network(folder).backend)
+        return tiny.forced_logits(model, [[5, 9, 1]], [[0, 7, 8]]), device_bytes(model.params)
+
+    tiny.edit_tensors(folder, narrow)
+    expected, wide_bytes = logits(None)
+    assert not (tmp_path / "weights").exists()
+    logits("a commit")
+    monkeypatch.setattr(params, "read_params", lambda *_: pytest.fail("It was read again."))
+    np.testing.assert_array_equal(logits("a commit")[0], expected)
+    (path,) = (tmp_path / "weights").iterdir()
+    assert path.stat().st_size < 0.8 * wide_bytes
 
 
 def test_a_cache_that_cannot_be_written_gives_a_warning(folder, tmp_path, caplog):

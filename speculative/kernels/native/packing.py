@@ -88,7 +88,7 @@ def pack(matrix: np.ndarray, bits: int | None = None) -> PackedMatrix:
     strides = (stride // matrix.itemsize for stride in matrix.strides)
     if bits is None and depth > 1 and is_bfloat16(matrix):  # One row leaves no room for a header.
         bits = 16
-        panels = _new_narrow_panels(depth, columns)
+        panels = new_narrow_panels(depth, columns)
         address = panels.ctypes.data + _NARROW_HEADER_BYTES
     else:
         bits = bits or 32
@@ -156,7 +156,20 @@ def _new_panels(depth: int, columns: int, bits: int) -> np.ndarray:
     return new_array(panels.shape, panels.dtype.name)
 
 
-def _new_narrow_panels(depth: int, columns: int) -> np.ndarray:
+def used_panels(matrix: PackedMatrix) -> np.ndarray:
+    """All of its panels, or of float32 panels that hold bfloat16s the words that are read."""
+    panels = np.asarray(matrix.panels)
+    if panels.dtype != np.float32 or matrix.bits != 16:
+        return panels
+    return panels.ravel()[: (_NARROW_HEADER_BYTES + packed_bytes(matrix)) // panels.itemsize]
+
+
+def wide_shape(depth: int, columns: int) -> tuple[int, ...]:
+    """Of float32's panels."""
+    return _panels_shape(depth, columns, 32).shape
+
+
+def new_narrow_panels(depth: int, columns: int) -> np.ndarray:
     """Float32's panels, in the memory of bfloat16's."""
     wide = _panels_shape(depth, columns, 32)
     used = _NARROW_HEADER_BYTES + _bytes(_panels_shape(depth, columns, 16))
