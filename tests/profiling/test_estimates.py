@@ -49,6 +49,7 @@ def test_without_the_compiler_s_cycles_a_pass_takes_the_time_to_read_its_weights
     monkeypatch.setattr(tpus, "compile_only", lambda: None)
     monkeypatch.setattr(tpus, "devices", lambda tpu: jax.devices())
     flags = "--target", folders.t5, "--draft", folders.t5_draft, "--tpu=v4-2", "--gamma=3"
+    flags += ("--kernels=xla",)  # A TPU's back end, where a CPU would get the native one.
     estimate = json.loads(cli("plan", *flags, "--alpha=0.5", "--json").out)["estimate"]
     seconds = estimate["compiler_seconds"]
     assert seconds["plain_step"] == seconds["target_pass"] == seconds["bandwidth_step"] > 0
