@@ -34,7 +34,7 @@ from speculative.loading.checkpoint import Checkpoint
 from speculative.loading.params import abstract_params
 from speculative.loading.target import Name, Target
 from speculative.models.model import LoadedModel
-from speculative.options import DEFAULT_LOADING, LoadOptions, Options
+from speculative.options import DEFAULT_LOADING, LoadOptions, Options, overridden
 from speculative.options.validation import require_whole
 from speculative.policy import controller, defaults
 from speculative.policy.policy import Policy
@@ -417,7 +417,9 @@ class Generator:
         common = functools.cache(lambda: self.source.options(keywords))
         if not inputs:
             common()
-        settings = [self.source.options(keywords | own) if own else common() for own in per_input]
+        settings = [
+            self.source.options(overridden(keywords, own)) if own else common() for own in per_input
+        ]
         prompts = [
             self.input_processor.prompt(index, given, options)
             for index, (given, options) in enumerate(zip(inputs, settings, strict=True))

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from speculative.errors import Error, logger
 from speculative.io.inputs import Row
-from speculative.options import request_settings
+from speculative.options import overridden, request_settings
 
 if TYPE_CHECKING:
     from speculative.engine.request import Prompt, Request
@@ -19,13 +19,17 @@ class RowOptions:
         self._defaults = defaults
         self.common = target.options(given, **defaults)
         self._has_warned = False
+        if self.common.constraint:  # One that the model cannot write is refused before it loads.
+            from speculative.processing.input_processor import InputProcessor
+
+            InputProcessor.of(target).prompt(0, "a", self.common)
 
     def of(self, row: Row) -> "Options":
         if not row.settings:
             return self.common
         try:
             own = request_settings.to_keywords(row.settings)
-            options = self._target.quiet_options(self._given | own, **self._defaults)
+            options = self._target.quiet_options(overridden(self._given, own), **self._defaults)
         except Error as error:
             raise Error(f"Line {row.line}: {error}") from error
         if (idle := own.keys() & options.idle_settings()) and not self._has_warned:

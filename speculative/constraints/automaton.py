@@ -18,6 +18,7 @@ from speculative.errors import Error, require_extra, shortened
 START, DEAD = 0, 1
 MAX_STATES = 30_000  # Their numbers fit in 16 bits.
 MAX_SECONDS = 5  # Of a processor, so that a busy machine refuses nothing more.
+MAX_DIGITS = 22  # In a row, in a JSON number. Any 64-bit number can be written.
 MAX_MEMORY = 2**30  # Bytes, for the library.
 
 _PLAIN_SYNTAX = "no look-around, back-reference or word boundary"
@@ -35,7 +36,8 @@ class ByteAutomaton(NamedTuple):
 
     def example(self) -> bytes:
         """A shortest text that it accepts."""
-        texts, states = {START: b""}, [START]
+        texts = {START: b""}
+        states = [START]
         for state in states:
             if self.accepts[state]:
                 break
@@ -88,7 +90,8 @@ def can_reach(transitions: np.ndarray, goals: np.ndarray) -> np.ndarray:
 
 
 def _reachable(neighbours: list, roots: list[int]) -> list[int]:
-    found, seen = list(roots), set(roots)
+    found = list(roots)
+    seen = set(roots)
     for state in found:
         new = sorted(set(neighbours[state]) - seen)
         found += new
@@ -132,26 +135,33 @@ def _trimmed(transitions: np.ndarray, accepts: np.ndarray, label: str) -> ByteAu
 def _in_one_layout(automaton: ByteAutomaton) -> ByteAutomaton:
     """Keeps only `json.dumps`' layout: a space after each colon and comma, and no other.
 
-    With no choice of white space, all the text between two values is forced, and so drafted.
+    With no choice of white space, all the text between two values is forced, and so drafted. Runs
+    of digits are bounded too, since a sampled model can lose itself in one.
     """
-    outside, dead, in_string, in_escape, after_separator = range(5)
-    layout = np.full((5, compiler.BYTES), dead)
+    outside, dead, in_string, in_escape, after_separator, *in_digits = range(5 + MAX_DIGITS)
+    size = in_digits[-1] + 1
+    layout = np.full((size, compiler.BYTES), dead)
     layout[[outside, in_string, in_escape]] = np.array([[outside], [in_string], [in_string]])
     layout[outside, [*b' :,"']] = dead, after_separator, after_separator, in_string
     layout[in_string, [*b'"\\']] = outside, in_escape
     layout[after_separator, ord(" ")] = outside
+    layout[in_digits] = layout[outside]
+    layout[[outside, *in_digits], ord("0") : ord("9") + 1] = np.array([*in_digits, dead])[:, None]
 
-    # A pair of states has the code `state * 5 + place`. The first two codes are START and DEAD.
-    codes, numbers, rows = [START, DEAD], np.full(5 * len(automaton.accepts), -1), []
+    # A pair of states has the code `state * size + place`. The first two codes are START and DEAD.
+    codes = [START, DEAD]
+    numbers = np.full(size * len(automaton.accepts), -1)
     numbers[codes] = codes
+    rows = []
     for code in codes:
-        states, places = automaton.transitions[code // 5].astype(int), layout[code % 5]
-        following = np.where((states == DEAD) | (places == dead), DEAD, states * 5 + places)
+        states = automaton.transitions[code // size].astype(int)
+        places = layout[code % size]
+        following = np.where((states == DEAD) | (places == dead), DEAD, states * size + places)
         new = np.unique(following[numbers[following] < 0])
         numbers[new] = len(codes) + np.arange(len(new))
         codes += new.tolist()
         rows.append(numbers[following])
-    if len(codes) > MAX_STATES:
-        raise too_large("json_schema", f"{MAX_STATES} states")
-    accepts = automaton.accepts[np.array(codes) // 5] & (np.array(codes) != DEAD)
+        if len(codes) > MAX_STATES:
+            raise too_large("json_schema", f"{MAX_STATES} states")
+    accepts = automaton.accepts[np.array(codes) // size] & (np.array(codes) != DEAD)
     return _trimmed(np.array(rows, np.int16), accepts, "json_schema")

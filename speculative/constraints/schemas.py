@@ -253,7 +253,8 @@ class _Narrower:
         return {"anyOf": options} if options else _ANY
 
     def _object(self, schema: dict, place: str, references: tuple[str, ...]) -> dict[str, Any]:
-        required, others = schema.get("required", []), schema.get("additionalProperties", True)
+        required = schema.get("required", [])
+        others = schema.get("additionalProperties", True)
         named = schema.get("properties", {})
         named = named | {name: others for name in required if name not in named}
         if named or others is False:

@@ -102,7 +102,8 @@ def _vocabulary(
 def table_of(
     constraint: Constraint, tokenizer: Tokenizer, vocab_size: int, framing: Framing
 ) -> TokenTable:
-    kind, automaton = constraint.kind, automata.automaton_of(constraint)
+    kind = constraint.kind
+    automaton = automata.automaton_of(constraint)
     if not framing.stop_tokens:
         raise Error(f"The target has no EOS token to end an output with; leave {kind} out.")
     if (start := automaton.after(framing.prefix.encode())) == DEAD:
@@ -174,7 +175,8 @@ def _by_token(by_symbol: np.ndarray, vocabulary: _Vocabulary, label: str) -> tup
                 raise automata.too_large(label, f"{2 * MAX_ENTRIES >> 20} MB")
         return numbers[column]
 
-    reached, tokens = np.zeros(len(vocabulary.lengths), int), np.arange(len(vocabulary.lengths))
+    tokens = np.arange(len(vocabulary.lengths))
+    reached = np.zeros_like(tokens)  # Each token's column so far.
     for i in range(vocabulary.lengths.max()):
         tokens = tokens[vocabulary.lengths[tokens] > i]
         read = kinds[vocabulary.symbols[vocabulary.offsets[tokens] + i]]
@@ -195,7 +197,8 @@ def _forced_tokens(
         opening = START if framing.first_token is None else by_symbol[START, _FIRST]
         is_forced = only[by_symbol[opening, ord(" ")]] < BYTES
         only[opening] = ord(" ") if is_forced else _NEVER
-    symbols, following = only.tolist(), by_symbol[np.arange(len(only)), only].tolist()
+    symbols = only.tolist()
+    following = by_symbol[np.arange(len(only)), only].tolist()
     forced = np.where(only == _FIRST, framing.first_token or 0, NO_TOKEN)
 
     for state in np.flatnonzero(only < BYTES).tolist():
@@ -204,7 +207,8 @@ def _forced_tokens(
         path = [state]
         while symbols[path[-1]] < BYTES and len(path) <= _LOOKAHEAD:
             path.append(following[path[-1]])
-        text, at = bytes(symbols[each] for each in path[:-1]), 0
+        text = bytes(symbols[each] for each in path[:-1])
+        at = 0
         for token in _split(text, vocabulary, tokenizer):
             if forced[path[at]] != NO_TOKEN:
                 break
@@ -227,7 +231,8 @@ def _split(text: bytes, vocabulary: _Vocabulary, tokenizer: Tokenizer) -> list[i
 def _longest_path(transitions: np.ndarray) -> int:
     """In symbols, by a depth-first search that does not go round loops."""
     following = automata.successors(transitions)
-    lengths, stack = {START: 0}, [(START, iter(following[START]))]
+    lengths = {START: 0}
+    stack = [(START, iter(following[START]))]
     while stack:
         state, children = stack[-1]
         if (child := next((each for each in children if each not in lengths), None)) is None:

@@ -16,6 +16,7 @@ from jaxtyping import PyTree
 
 from speculative.cost_model.passes import ModelTiming
 from speculative.decoding import loop
+from speculative.decoding.constraint import TokenAutomata
 from speculative.decoding.rules import FAULTS, Fault, Rules
 from speculative.decoding.sampling import Sampling
 from speculative.decoding.state import BatchInputs
@@ -43,7 +44,7 @@ Control = Callable[[Policy, Options, Rules, Workload], Controller]
 
 
 class Batch:
-    """Its requests share their weights, and all settings but their sampling, seed and limit."""
+    """Its requests share their weights, and all settings but those that are `per_request`."""
 
     def __init__(
         self,
@@ -60,6 +61,8 @@ class Batch:
         self._policy = requests[0].policy
         self._options = requests[0].options
         self._roster = roster
+        self._tables: list[Any] = []  # Of the slots' constraints, as `_automata` has them.
+        self._automata: TokenAutomata | None = None
         self._prefiller = prefiller
         self._background = background
         self._watch = Stopwatch(prefiller.programs, stats)
@@ -102,8 +105,7 @@ class Batch:
 
     @property
     def decoder(self) -> Any:
-        """With a row of sampling settings for each slot."""
-        return _with_sampling(self._choice.decoder, self._sampling)
+        return self._with_rows(self._choice.decoder)
 
     @property
     def is_oversized(self) -> bool:
@@ -195,16 +197,34 @@ class Batch:
     def _sampling(self) -> list:
         return [sample and sample.request.options.sampling for sample in self._rows.samples]
 
+    def _constraints(self) -> TokenAutomata | None:
+        """Each slot's. A free slot borrows another's."""
+        if (first := self._first_requests[0].prompt.constraint) is None:
+            return None
+        own: list = [sample and sample.request.prompt.constraint for sample in self._rows.samples]
+        spare = next(filter(None, own), first)
+        if (tables := [table or spare for table in own]) != self._tables:
+            self._tables = tables
+            self._automata = TokenAutomata.of(self._tables, self._automata)
+        return self._automata
+
+    def _with_rows(self, decoder: Any) -> Any:
+        """With sampling settings, and any constraint, for each slot."""
+        decoder = _with_sampling(decoder, self._sampling)
+        constraints = self._constraints()
+        return decoder if constraints is None else decoder.with_constraint(constraints)
+
     def _placed_decoder(self) -> Any:
         """`decoder`, whose arrays are copied to the devices only when they change."""
         decoder = self._choice.decoder
-        sampling = self._sampling
-        if self._placed[0] is not decoder or self._placed[1] != sampling:
-            self._placed = decoder, sampling, self._prefiller.programs.place(self.decoder)
+        settings = [self._sampling, self._constraints() and self._tables]
+        if self._placed[0] is not decoder or self._placed[1] != settings:
+            self._placed = decoder, settings, self._prefiller.programs.place(self.decoder)
         return self._placed[2]
 
     def _loop(self, decoder: Any, state: PyTree) -> Callable[..., loop_program.Outcome]:
-        shape = state.tokens.shape, self._rows.widths, self._choice.strategy, decoder.is_greedy
+        shape: tuple = state.tokens.shape, self._rows.widths, self._choice.strategy
+        shape += decoder.is_greedy, *map(np.shape, jax.tree.leaves(self._automata))
         if shape not in self._loops:
             compiler = self._prefiller.programs
             before = compiler.thread_seconds
@@ -238,7 +258,7 @@ class Batch:
 
     def _layout(self, choice: Choice, capacity: int) -> Layout:
         rows = self._rows
-        decoder = _with_sampling(choice.decoder, self._sampling)
+        decoder = self._with_rows(choice.decoder)
         first = self._first_inputs, self._first_capacity
         return Layout(decoder, *first, rows.size, tuple(rows.widths), capacity)
 

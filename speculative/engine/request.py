@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from speculative.constraints.tables import TokenTable
 from speculative.decoding.beam_loop import BeamState
 from speculative.decoding.state import DRAFT, DecodeState
 from speculative.errors import Error
@@ -24,6 +25,7 @@ class Prompt(NamedTuple):
     continues: bool = False  # Whether the output goes on from text, and so keeps its first space.
     overlap: int = 0  # Characters of the input's end that are in the first forced token.
     start: int | None = None  # In place of the decoder's start token: mBART's is a language.
+    constraint: TokenTable | None = None  # For the output after its forced start.
 
     def limit(self, options: Options) -> int:
         """The most new tokens."""

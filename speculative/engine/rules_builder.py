@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from speculative.constraints import tables
 from speculative.decoding import processors, verifiers
 from speculative.decoding.automata import Automaton
 from speculative.decoding.checks import CheckedProcessor, CheckedVerifier
@@ -41,7 +42,7 @@ class RulesBuilder:
         return tuple(dict.fromkeys((*self._special.stop, *([] if eos is None else [eos]))))
 
     def rules(self, options: Options) -> Rules:
-        """For greedy decoding. `Decoder.with_sampling` adds each row's sampling settings."""
+        """For greedy decoding. A batch adds each row's sampling settings and constraint."""
         verifier = None
         if options.temperature > 0:
             chosen = options.chosen_verifier
@@ -55,11 +56,34 @@ class RulesBuilder:
             logprobs=_recorded_logprobs(options),
         )
 
-    def _processors(self, options: Options) -> Iterator[processors.Processor]:
-        """In transformers' order."""
+    def constraint(self, options: Options, continues: bool, read: int) -> tables.TokenTable | None:
+        """For an output that may continue a text, and whose decoder has `read` so many tokens."""
+        if (constraint := options.constraint) is None:
+            return None
+        tokenizer = self._tokenizer_for(constraint.kind)
+        framing = tables.Framing(
+            self.stop_tokens(options),
+            first_token=self._special_for(options).forced_first if read == 1 else None,
+            prefix=options.output_prefix,
+            strips_space=tokenizer.strips_first_space and not (continues or options.output_prefix),
+        )
+        return tables.table_of(constraint, tokenizer, self._vocab_size, framing)
+
+    def _special_for(self, options: Options) -> SpecialTokens:
         special = self._special
         if self._tokenizer and options.target_lang:
             special = special.in_language(self._tokenizer.languages, options.target_lang)
+        # An EOS at the limit would pass a cut output off as one that matches.
+        return special._replace(forced_last=None) if options.constraint else special
+
+    def _tokenizer_for(self, option: str) -> Tokenizer:
+        if self._tokenizer is None:
+            raise Error(f"{option} is text, and the target has no tokenizer; name a vocabulary.")
+        return self._tokenizer
+
+    def _processors(self, options: Options) -> Iterator[processors.Processor]:
+        """In transformers' order."""
+        special = self._special_for(options)
         if options.repetition_penalty != 1:
             yield processors.RepetitionPenalty(_traced(options.repetition_penalty))
         if options.no_repeat_ngram_size:
@@ -88,14 +112,14 @@ class RulesBuilder:
         return _ids([[-1] * (width - len(tokens)) + list(tokens) for tokens in sequences])
 
     def _matcher(self, option: str, texts: Sequence[str], options: Options) -> PhraseMatcher:
-        if self._tokenizer is None:
-            raise Error(f"{option} is text, and the target has no tokenizer; name a vocabulary.")
+        tokenizer = self._tokenizer_for(option)
         begins_a_text = not options.output_prefix and (self._has_encoder or options.chat)
-        strips_space = begins_a_text and self._tokenizer.strips_first_space
-        return self._phrases(tuple(texts), options.output_prefix, strips_space)
+        strips_space = begins_a_text and tokenizer.strips_first_space
+        cleans_up = tokenizer.cleans_up_spaces and not options.constraint
+        return self._phrases(tuple(texts), options.output_prefix, strips_space, cleans_up)
 
     def _build_phrases(
-        self, texts: tuple[str, ...], before: str, strips_space: bool
+        self, texts: tuple[str, ...], before: str, strips_space: bool, cleans_up: bool
     ) -> PhraseMatcher:
         tokenizer = self._tokenizer
         pieces = list(self._token_bytes)
@@ -105,7 +129,7 @@ class RulesBuilder:
                 pieces[token] = tokenizer.pieces[token].encode()
         pieces = (pieces + [b""] * self._vocab_size)[: self._vocab_size]
         automaton = Automaton.of([text.encode() for text in texts])
-        if tokenizer.cleans_up_spaces:
+        if cleans_up:
             automaton = automaton.after_clean_up(spaces.clean_up, spaces.OPEN_ENDS)
         return PhraseMatcher.build(automaton, pieces, before.encode(), strips_space)
 

@@ -10,6 +10,7 @@ from speculative.options.decoding import (
     VERIFIERS,
     Inherited,
     Options,
+    overridden,
     remedy_for,
 )
 from speculative.options.loading import DEFAULT_LOADING, LOAD_DECLARATIONS, LoadOptions
@@ -27,5 +28,6 @@ __all__ = [
     "ONE_SEQUENCE",
     "Options",
     "VERIFIERS",
+    "overridden",
     "remedy_for",
 ]

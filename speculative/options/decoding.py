@@ -5,6 +5,8 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
+from speculative.constraints import schemas
+from speculative.constraints.spec import KINDS, Constraint
 from speculative.errors import Error
 from speculative.options.declarations import check_fields, declarations_of, option
 from speculative.options.validation import (
@@ -68,6 +70,10 @@ def _is_word(word: object) -> bool:
 
 def _is_json_object(value: object) -> bool:
     return isinstance(value, Mapping) and all(isinstance(key, str) for key in value)
+
+
+def _is_schema(value: object) -> bool:
+    return isinstance(value, str | os.PathLike | Mapping) or hasattr(value, "model_json_schema")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -162,6 +168,21 @@ class Options:
         "", "controls", Domain("text", lambda value: value == "" or is_text(value), "text"),
         "Text that the output must start with.", needs_text=True,
     )  # fmt: skip
+    json_schema: Any = option(
+        None, "controls",
+        Domain("text", _is_schema, "a file, JSON text, a dictionary or a pydantic model"),
+        "A JSON schema that the output must match: a file, or JSON text.",
+        per_request=True, needs_text=True,
+    )  # fmt: skip
+    regex: str | None = option(
+        None, "controls", Domain("text", is_text, "a regular expression, as text"),
+        "A regular expression that the whole output must match.", per_request=True, needs_text=True,
+    )  # fmt: skip
+    choices: Sequence[str] = option(
+        (), "controls", Domain("texts", is_text, "text that is not empty"),
+        "A text that the output may be. Repeat the flag for each.",
+        per_request=True, needs_text=True,
+    )  # fmt: skip
     processors: Sequence[Callable] = option(
         (), "controls", Domain(None, callable, "a function of (history, logits)"),
         "Logits processors of your own.", transformers_name="logits_processor",
@@ -239,6 +260,9 @@ class Options:
         check_fields(self, DECLARATIONS)
         if self.length_penalty is None:
             object.__setattr__(self, "length_penalty", 0.6 if self.beam_search == "t5x" else 1.0)
+        if self.json_schema is not None:  # A run then records the schema, and not a file's name.
+            object.__setattr__(self, "json_schema", schemas.read(self.json_schema))
+        self._check_constraint()
         self._check_chat()
         self._check_drafting()
         self._check_controls()
@@ -246,6 +270,14 @@ class Options:
         self._check_logprobs()
 
     # The rest of the checks are between options.
+
+    def _check_constraint(self) -> None:
+        if len(given := [kind for kind in KINDS if getattr(self, kind)]) > 1:
+            raise Error(f"An output can have one constraint; leave out {' or '.join(given[:2])}.")
+        schemas.require_small("regex", len(self.regex or ""))
+        schemas.require_small("choices", sum(map(len, self.choices)))
+        if self.json_schema:
+            schemas.narrowed(self.json_schema)
 
     def _check_chat(self) -> None:
         variables = self.chat_template_kwargs or {}
@@ -318,6 +350,11 @@ class Options:
                 )
 
     @property
+    def constraint(self) -> Constraint | None:
+        given = (Constraint(kind, getattr(self, kind)) for kind in KINDS)  # type: ignore[arg-type]
+        return next((each for each in given if each.source), None)
+
+    @property
     def chosen_verifier(self) -> str | Callable:
         return self.verifier or ("token" if self.lenience < 1 else "coupled")
 
@@ -349,7 +386,7 @@ class Options:
         verifier = self.chosen_verifier if self.temperature else "coupled"
         objects = {"verifier": verifier, "processors": [*map(id, self.processors)]}
         inherited = self.inherited.min_length, self.inherited.renormalize_logits
-        return shared | objects | {"inherited": inherited}
+        return shared | objects | {"inherited": inherited, "is_constrained": bool(self.constraint)}
 
     def idle_settings(self) -> list[str]:
         """Those that are set, and that greedy decoding ignores."""
@@ -366,6 +403,12 @@ _REMEDIES = {
     "min_length": "use min_new_tokens.",
     "assistant_model": "load the target with a draft.",
 }
+
+
+def overridden(given: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """A call's keywords under one input's. Its constraint replaces the call's, of any kind."""
+    replaced = KINDS if any(own.get(kind) not in (None, (), []) for kind in KINDS) else ()
+    return {**{name: value for name, value in given.items() if name not in replaced}, **own}
 
 
 def remedy_for(unknown: str, known: Iterable[str]) -> str:

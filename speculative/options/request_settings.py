@@ -21,23 +21,26 @@ _OPTIONS = {name: name for name in _SAME_NAME} | {
     "max_output_tokens": "max_new_tokens", "min_tokens": "min_new_tokens",
     "stop_sequences": "stop", "n": "num_return_sequences",
 }  # fmt: skip
+# Each may hold a constraint, by these names or as `_constraint` reads it.
+_GUIDED = {"guided_json": "json", "guided_regex": "regex", "guided_choice": "choice"}
+_CONSTRAINTS = ("response_format", "structured_outputs", *_GUIDED)
+_ANY_OBJECT = {"type": "object"}
 # Settings that are not implemented, each with the values that change nothing.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "frequency_penalty": (0,), "presence_penalty": (0,), "logit_bias": ({},), "top_logprobs": (0,),
-    "response_format": ({"type": "text"},), "tool_choice": ("auto", {"type": "auto"}),
+    "tool_choice": ("auto", {"type": "auto"}),
     "parallel_tool_calls": (True,), "functions": ([],), "function_call": ("auto",),
     "modalities": (["text"],), "best_of": (1,), "echo": (False,), "suffix": ("",),
     "ignore_eos": (False,), "stop_token_ids": ([],), "use_beam_search": (False,),
     "typical_p": (1,), "skip_special_tokens": (True,), "do_sample": (), "reasoning_effort": (),
-    "guided_json": (), "guided_regex": (), "guided_choice": (), "guided_grammar": (),
-    "structured_outputs": (), "truncate_prompt_tokens": (), "web_search_options": (),
+    "guided_grammar": (), "truncate_prompt_tokens": (), "web_search_options": (),
 }  # fmt: skip
 # These are for a server's bookkeeping or its speed, and change no output.
 _INERT = (
     "model", "user", "metadata", "store", "stream", "stream_options", "service_tier", "priority",
     "prediction", "prompt_cache_key", "prompt_cache_retention", "safety_identifier",
 )  # fmt: skip
-NAMES = (*_OPTIONS, *_UNSUPPORTED)
+NAMES = (*_OPTIONS, *_CONSTRAINTS, *_UNSUPPORTED)
 
 
 def of_request(request: Mapping[str, Any], has_data: bool = True) -> dict[str, Any]:
@@ -48,6 +51,7 @@ def of_request(request: Mapping[str, Any], has_data: bool = True) -> dict[str, A
         if (name in NAMES if has_data else name not in (*FOR_PROMPT, *_INERT))
         and value is not None
         and value not in _UNSUPPORTED.get(name, ())
+        and (name, _given(value)) != ("response_format", {"type": "text"})
     }
 
 
@@ -57,16 +61,44 @@ def to_keywords(settings: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in settings.items():
         if name in FOR_PROMPT:
             raise Error(f"The request has {name}; add --chat, or --ignore_row_settings.")
+        option = _OPTIONS.get(name)
+        if name in _CONSTRAINTS and (constraint := _constraint(name, value)):
+            option, value = constraint
         # As a number, `logprobs` asks for so many other tokens at each position.
-        if name not in _OPTIONS or (name == "logprobs" and is_number(value) and value):
+        if option is None or (name == "logprobs" and is_number(value) and value):
             raise Error(
                 f"The request sets {name} to {excerpt(value)}, which cannot be followed; remove "
                 "it, or add --ignore_row_settings."
             )
-        if keywords.setdefault(option := _OPTIONS[name], value) != value:
+        if keywords.setdefault(option, value) != value:
             raise Error(f"The request sets {option} twice, once as {name}; remove one.")
     if keywords.get("top_k") == -1:  # vLLM's "off".
         keywords["top_k"] = 0
     if is_number(keywords.get("logprobs")):
         keywords["logprobs"] = True
     return keywords
+
+
+def _constraint(name: str, value: Any) -> tuple[str, Any] | None:
+    """An option and its value. A schema is never a file's name, which a row could abuse."""
+    match {_GUIDED[name]: value} if name in _GUIDED else _given(value):
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            return "json_schema", schema
+        case {"type": "json_object", **rest} if isinstance(rest.get("schema", {}), dict):
+            return "json_schema", rest.get("schema", _ANY_OBJECT)
+        case {"json": dict(schema), **rest} if not rest:
+            return "json_schema", schema
+        case {"json": str(text), **rest} if not rest and text.lstrip().startswith("{"):
+            return "json_schema", text
+        case {"json_object": True, **rest} if not rest:
+            return "json_schema", _ANY_OBJECT
+        case {"regex": str(expression), **rest} if not rest:
+            return "regex", expression
+        case {"choice": [_, *_] as choices, **rest} if not rest:
+            return "choices", choices
+    return None
+
+
+def _given(value: Any) -> Any:
+    """Without the null fields that a Parquet file gives the rows which lack them."""
+    return {k: v for k, v in value.items() if v is not None} if isinstance(value, dict) else value

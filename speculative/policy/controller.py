@@ -11,7 +11,14 @@ from speculative.decoding.rules import Rules
 from speculative.kernels.partitioning import from_first_host
 from speculative.options import Options
 from speculative.policy.policy import Policy
-from speculative.policy.strategies import PLAIN, Strategy, Workload, coverage_of, typical_output
+from speculative.policy.strategies import (
+    PLAIN,
+    Strategy,
+    Workload,
+    coverage_of,
+    typical_output,
+    with_forced_text,
+)
 from speculative.policy.trials import Decision, Trials
 
 _REVIEW_SECONDS = 1.0  # Of decoding between two decisions. Each takes a millisecond or two.
@@ -170,7 +177,7 @@ class Timed(FirstGuess):
         limit = 1 << (int(min(self._work.limit, _LONG_OUTPUT)) - 1).bit_length()
         self._work = self._work._replace(size=size, rows=rows, limit=limit)
         settings = options.num_beams, options.temperature > 0, options.draft_nodes
-        kind = size, rows, self._work.input_width, *settings
+        kind = size, rows, self._work.input_width, *settings, bool(options.constraint)
         self._trials: Trials = policy.trials.get(kind, options.num_beams)
 
     def _decide(self) -> Decision:
@@ -197,7 +204,7 @@ class Timed(FirstGuess):
         return Choice(decoder, strategy)
 
     def _guess(self, strategy: Strategy) -> float:
-        estimate = self._estimates[strategy.draft]
+        estimate = with_forced_text(self._estimates[strategy.draft], self._options)
         work = self._work
         coverage = coverage_of(estimate, work.input_tokens)
         return strategy.guess(estimate.costs, work.rows, self._options.num_beams, coverage)

@@ -18,6 +18,7 @@ from speculative.policy.strategies import (
     expected_speedup,
     fixed_gamma_seconds,
     typical_output,
+    with_forced_text,
 )
 
 _MIN_BEAM_SPEEDUP = 1.1  # The least expected gain for a default draft. Beams' estimates are coarse.
@@ -59,7 +60,7 @@ class Planner:
         output = min(work.limit, typical_output(work.input_tokens))
 
         def speedup(draft: DraftConfig) -> float:
-            estimate = self.estimates[draft.name]
+            estimate = with_forced_text(self.estimates[draft.name], options)
             if not self._is_default:
                 estimate = DraftEstimate(estimate.costs.replace(alpha=_OPTIMISTIC_ALPHA))
             return expected_speedup(estimate, work.size, work.input_tokens, output)

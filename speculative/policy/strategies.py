@@ -27,6 +27,7 @@ _DEEP_TREES = ((15, 31), (15, 63))  # For a drafter that works once for a whole 
 _BEAM_STEP_TOKENS, _BEAM_WIDTH_POWER = 7, 1.5
 _BEAM_WIDTH_FACTORS = (1, 1.25, 1.5, 2, 3, 4)
 _MAX_BEAM_GAMMA = 8
+_FORCED_COVERAGE = 0.75  # A record's keys are forced, and most of its values are quoted.
 _ALPHAS = np.linspace(-1, 1, 401)  # From −1, since a tree is fitted to gain even at α = 0.
 
 
@@ -85,6 +86,12 @@ class Workload(NamedTuple):
 
 def typical_output(input_tokens: float) -> float:
     return max(TYPICAL_TOKENS, input_tokens / 8)
+
+
+def with_forced_text(estimate: DraftEstimate, options: Options) -> DraftEstimate:
+    """Under a constraint, any drafter has a proposal wherever the text is forced."""
+    least = _FORCED_COVERAGE if options.constraint else 0.0
+    return estimate._replace(coverage=max(estimate.coverage, least))
 
 
 def coverage_of(estimate: DraftEstimate, input_tokens: float) -> float:

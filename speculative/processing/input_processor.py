@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self, TypeAlias
 
 from speculative.engine.request import Prompt
+from speculative.engine.rules_builder import RulesBuilder
 from speculative.errors import Error, excerpt, logger
 from speculative.io.inputs.records import INPUT_VERSION
 from speculative.loading.target import Target
@@ -150,7 +151,7 @@ class InputProcessor:
         return prompt._replace(tokens=kept, truncated=True)
 
     def with_limit(self, prompt: Prompt, options: Options, label: str) -> Prompt:
-        """Sets the output's limit for when `max_new_tokens` is not given."""
+        """Sets the output's constraint, and its limit for when `max_new_tokens` is not given."""
         length = len(prompt.tokens) + len(prompt.forced)
         if saved := options.inherited.max_length:
             if (limit := saved - length) < 1:
@@ -166,7 +167,12 @@ class InputProcessor:
             limit = self.config.max_positions - length
         else:
             limit = CONTINUATION_TOKENS
-        return prompt._replace(default_limit=max(limit, options.min_new_tokens))
+        config = self.config
+        rules = RulesBuilder(config.special, config.vocab_size, self.tokenizer, config.has_encoder)
+        read = 1 + len(prompt.forced) if config.has_encoder else length
+        if (table := rules.constraint(options, prompt.continues, read)) and not saved:
+            limit = max(limit, table.longest)
+        return prompt._replace(default_limit=max(limit, options.min_new_tokens), constraint=table)
 
     def _encode(self, given: Parsed, label: str) -> list[int]:
         if isinstance(given, Conversation):

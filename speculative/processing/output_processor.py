@@ -42,6 +42,8 @@ class OutputProcessor:
         """The text of an unfinished request that no later token can change."""
         if self._tokenizer is None:
             return ""
+        if prompt.constraint:
+            return prompt.constraint.text(tokens)
         text = self._tokenizer.decode_settled([*prompt.forced, *tokens], prompt.continues)
         return text[prompt.overlap :]
 
@@ -115,8 +117,12 @@ class OutputProcessor:
         read = 1 if target.has_encoder else len(prompt.tokens)
         room = target.max_positions - read - len(prompt.forced)
         for row in (row for row in rows if row.tokens):
+            if options.constraint and self._finish_reason(row, options) != "eos":
+                message = "The output for input %d was cut short, and may not match %s."
+                self._warn_once(message, number, options.constraint.kind)
             # transformers forces an EOS on a beam that is cut, and T5X returns a worse one.
             is_forced = len(row.tokens) == limit and target.special.forced_last is not None
+            is_forced &= not options.constraint
             if not is_forced and self._finish_reason(row, options) != "length":
                 continue
             if room <= limit and not (is_given and room == limit):
@@ -143,7 +149,10 @@ class OutputProcessor:
 
     def _text_until_stop(self, prompt: Prompt, tokens: Sequence[int], options: Options) -> str:
         """The text up to the end of its first stop string, past which a token may run on."""
-        text = self.text(tokens, prompt.continues)[prompt.overlap :]
+        if prompt.constraint and tokens:
+            text = prompt.constraint.text(tokens[len(prompt.forced) :])
+        else:
+            text = self.text(tokens, prompt.continues)[prompt.overlap :]
         ends = (text.index(stop) + len(stop) for stop in options.stop if stop in text)
         return text[: min(ends, default=None)]
 

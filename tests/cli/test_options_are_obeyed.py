@@ -21,6 +21,7 @@ CASES = {
     "repetition_penalty": (1.5, {}), "no_repeat_ngram_size": (2, {}), "bad_words": ("fox", {}),
     "stop": ("dog", {}), "output_prefix": ("my", {}), "generation_config": ("other.json", {}),
     "logprobs": (True, {}), "chat": (True, {}), "max_input_tokens": (3, {}), "batch_size": (2, {}),
+    "json_schema": ('{"type": "null"}', {}), "regex": ("fox|dog", {}), "choices": ("fox", {}),
     "chat_template_kwargs": ({"mood": "glad"}, {"chat": True}),
 }  # fmt: skip
 COMMANDS = {"generate": [], "evaluate": ["--output_dir=run"], "tune": ["--output=tuned.gin"]}
@@ -38,6 +39,8 @@ def capture(submit):
             for request in requests:
                 request.options = dataclasses.replace(options, max_new_tokens=4)
             return submit(scheduler, requests)
+        table = prompt.constraint  # Two loads give equal tables that are not the same object.
+        prompt = prompt._replace(constraint=table and table.transitions.tobytes())
         raise Captured(prompt, dataclasses.replace(options, seed=options.seed or 0))
 
     return capturing

@@ -96,7 +96,7 @@ def test_a_request_s_settings_hold_for_its_row(cli, t5, load, folders, tmp_path,
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"response_format": {"type": "structural_tag"}}, "response_format"),
         ({"frequency_penalty": 0.5}, "frequency_penalty"),
         ({"logprobs": 5}, "logprobs"),
         ({"made_up": 1}, "made_up"),
