@@ -11,6 +11,7 @@ suites:
   scaling   long outputs, large limits and long files
   editing   correcting misspelt paragraphs, with copy alone
   prefixes  a second turn and four questions on a long document, against llama.cpp's prompt cache
+  records   a JSON record from each sentence, against plain decoding and llama.cpp's grammar
   threads   eight threads with mixed settings, against the same calls in a row
   file      all the inputs in one call, against the checkout that --release names
 
@@ -33,6 +34,7 @@ from bench import (
     editing,
     prefixes,
     race,
+    records,
     samples,
     saved,
     scaling,
@@ -55,11 +57,12 @@ SUITES = {
     "scaling": (scaling.run, 3000, 0),
     "editing": (editing.run, 36, 0),
     "prefixes": (prefixes.run, 0, 3),
+    "records": (records.run, 16, 0),
     "threads": (threads.run, 200, 0),
     "file": (batches.against_release, 1000, 0),
 }
 # Where the default is not T5-large.
-TARGETS = dict.fromkeys(("editing", "prefixes"), "HuggingFaceTB/SmolLM2-360M-Instruct")
+TARGETS = dict.fromkeys(("editing", "prefixes", "records"), "HuggingFaceTB/SmolLM2-360M-Instruct")
 TARGETS |= dict.fromkeys(("threads", "file"), "google/flan-t5-base")
 
 

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import math
+import math
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from jax.scipy import stats
 from speculative.decoding.causal import CausalModel
 from speculative.decoding.processors import History
 from speculative.decoding.protocols import Inputs, Model
+from speculative.decoding.rules import FAULTS, Fault
 from speculative.decoding.sampling import Sampling
 from speculative.drafters.model import ModelDrafter
 from speculative.drafters.registry import Draft

@@ -62,6 +62,7 @@ class Runner(Engine):
     def generate(self, inputs: Rows, limit: int) -> Rows:
         how = {"n_predict": limit, "temperature": 0, "return_tokens": True}
         how |= {"cache_prompt": self._caches_prompts}
+        how |= {k: v for k, v in self.options.items() if k in ("grammar", "json_schema")}
         return [self._ask("completion", prompt=ids, **how)["tokens"] for ids in inputs]
 
     def _ask(self, path: str, **fields: Any) -> Any:

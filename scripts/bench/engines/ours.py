@@ -42,6 +42,13 @@ class Runner(Engine):
         keywords = _PINNED | {"max_new_tokens": _FIRST_BLOCK_LIMIT}
         return self._timed(lambda: next(self._generator.stream(inputs[0], **keywords), None))[1]
 
+    def step_seconds(self, inputs: Rows, limit: int, **options: Any) -> float:
+        """The time for a token, without the prefill."""
+        stats = self._generator.shared_scheduler.stats
+        before = stats.seconds - stats.prefill_seconds
+        outputs = self.decode(inputs, limit, **options)["outputs"]
+        return (stats.seconds - stats.prefill_seconds - before) / sum(map(len, outputs))
+
     def compile_seconds(self) -> float:
         return self._generator.programs.seconds
 
