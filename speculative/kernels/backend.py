@@ -139,6 +139,10 @@ class Backend(abc.ABC):
         It may be called from several threads.
         """
 
+    def store_and_check(self, matrix: np.ndarray, bits: int | None = None) -> tuple[Matrix, bool]:
+        """`store_matrix`, and whether all the weights are finite. One pass may do both."""
+        return self.store_matrix(matrix, bits), bool(np.isfinite(matrix).all())
+
     def lay_out(self, matrix: Array) -> Matrix:
         """An [in, out] matrix of floats that is on the devices, or its shape, as it is stored."""
         return matrix

@@ -114,10 +114,16 @@ def _placed(
     def place(name: str) -> Matrix:
         parameter = config.parameters[name]
         each = given[name]
+        bits = params.stored_bits(name, backend, None)
+        is_on_device = has_own_devices and isinstance(each.array, jax.Array)
+        if parameter.kind == "matrix" and not (is_on_device or backend.partitioner):
+            matrix, is_finite = backend.store_and_check(each.read(), bits)
+            if not is_finite:
+                raise each.not_finite()
+            return matrix
         each.require_finite()
-        if has_own_devices and isinstance(each.array, jax.Array):
+        if is_on_device:
             floats = _on_devices(each, parameter, backend)
-            bits = params.stored_bits(name, backend, None)
             return jax.block_until_ready(params.as_stored(floats, parameter, backend, bits))
         return params.place(name, parameter, each, backend, like=old.get(name))
 

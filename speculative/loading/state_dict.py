@@ -64,10 +64,13 @@ class GivenArray:
     def require_finite(self) -> None:
         is_finite = np.isfinite if self._is_on_host else _is_finite_on_device
         if not is_finite(self.array).all():
-            raise Error(
-                f"{self.name} holds a NaN or an infinity; give finite weights, such as those of "
-                "an earlier step."
-            )
+            raise self.not_finite()
+
+    def not_finite(self) -> Error:
+        return Error(
+            f"{self.name} holds a NaN or an infinity; give finite weights, such as those of an "
+            "earlier step."
+        )
 
     @property
     def _is_on_host(self) -> bool:

@@ -48,3 +48,12 @@ def test_an_array_s_pages_are_freed_while_its_neighbours_live():
     kept = np.frombuffer(slabs._slab, np.uint8, 400_000)
     assert before.all() and after.all()
     assert kept.sum() < 240_000
+
+
+@pytest.mark.parametrize("bits", [None, 16, 8])
+@pytest.mark.parametrize("value", [np.nan, -np.inf, np.finfo(np.float32).max])
+def test_packing_finds_any_weight_that_is_not_finite(bits, value):
+    for place in ((0, 0), (33, 47), (69, 74)):
+        matrix = WIDE.copy()
+        matrix[place] = value
+        assert packing.pack_and_check(matrix, bits)[1] == np.isfinite(value)

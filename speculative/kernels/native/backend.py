@@ -38,7 +38,10 @@ class NativeBackend(Backend):
         return "bfloat16" if self.integer_bits else "float32"
 
     def store_matrix(self, matrix: np.ndarray, bits: int | None = None) -> Matrix:
-        return packing.pack(matrix, bits or (16 if self.dtype == "bfloat16" else None))
+        return self.store_and_check(matrix, bits)[0]
+
+    def store_and_check(self, matrix: np.ndarray, bits: int | None = None) -> tuple[Matrix, bool]:
+        return packing.pack_and_check(matrix, bits or (16 if self.dtype == "bfloat16" else None))
 
     def empty_caches(
         self, layers: int, batch: int, capacity: int, heads: int, size: int

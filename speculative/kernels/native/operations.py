@@ -44,6 +44,7 @@ def library() -> ctypes.CDLL:
     address = ctypes.c_void_p
     number = ctypes.c_int64
     loaded.speculative_pack.argtypes = [address, *[number] * 5, address, number]
+    loaded.speculative_pack.restype = ctypes.c_bool
     loaded.speculative_repack.argtypes = [address, *[number] * 3, address, number]
     loaded.speculative_panel_bytes.argtypes = [number, number]
     loaded.speculative_panel_bytes.restype = number

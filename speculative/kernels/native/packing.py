@@ -81,6 +81,11 @@ def pack(matrix: np.ndarray, bits: int | None = None) -> PackedMatrix:
     In that case the panels have float32's shape and type whatever their bits, so that other
     weights can take their place in a compiled program.
     """
+    return pack_and_check(matrix, bits)[0]
+
+
+def pack_and_check(matrix: np.ndarray, bits: int | None) -> tuple[PackedMatrix, bool]:
+    """Also whether all the weights are finite."""
     if matrix.dtype != jnp.bfloat16:
         matrix = np.asarray(matrix, np.float32)
     matrix = np.require(matrix, requirements=["ALIGNED"])
@@ -94,10 +99,10 @@ def pack(matrix: np.ndarray, bits: int | None = None) -> PackedMatrix:
         bits = bits or 32
         panels = _new_panels(depth, columns, bits)
         address = panels.ctypes.data
-    operations.library().speculative_pack(
+    are_finite = operations.library().speculative_pack(
         matrix.ctypes.data, 8 * matrix.itemsize, depth, columns, *strides, address, bits
     )
-    return PackedMatrix(share_with_xla(panels), depth, columns, bits)
+    return PackedMatrix(share_with_xla(panels), depth, columns, bits), are_finite
 
 
 def unpack(matrix: PackedMatrix) -> np.ndarray:

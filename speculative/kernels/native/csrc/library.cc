@@ -173,14 +173,15 @@ int speculative_panel_width() { return kPanel; }
 
 int64_t speculative_panel_bytes(int64_t bits, int64_t depth) { return PanelBytes(bits, depth); }
 
-// From a matrix of float32 or bfloat16.
-void speculative_pack(const void* from, int64_t from_bits, int64_t depth, int64_t columns,
+// From a matrix of float32 or bfloat16. Gives whether all its weights are finite.
+bool speculative_pack(const void* from, int64_t from_bits, int64_t depth, int64_t columns,
                       int64_t depth_stride, int64_t column_stride, char* panels, int64_t bits) {
   const auto pack = [&](auto* data) {
     using Entry = std::decay_t<decltype(*data)>;
-    Pack(Strided<Entry>{data, depth, columns, depth_stride, column_stride}, bits, panels);
+    return Pack(Strided<Entry>{data, depth, columns, depth_stride, column_stride}, bits, panels);
   };
-  from_bits == 32 ? pack(static_cast<const float*>(from)) : pack(static_cast<const Bfloat16*>(from));
+  if (from_bits == 32) return pack(static_cast<const float*>(from));
+  return pack(static_cast<const Bfloat16*>(from));
 }
 
 // From panels in another format.

@@ -86,18 +86,33 @@ struct Packed {
   }
 };
 
+// `count` is a multiple of kLanes. A NaN or an infinity has all the bits of its exponent set.
+inline bool AreFinite(const float* values, int64_t count) {
+  Words carries = {};
+  for (int64_t at = 0; at < count; at += kLanes) {
+    carries |= (Load<Words>(values + at) & 0x7f800000u) + 0x00800000u;
+  }
+  uint32_t any = 0;
+  for (int lane = 0; lane < kLanes; ++lane) any |= carries[lane];
+  return !(any >> 31);
+}
+
+// Gives whether all the weights were finite, which costs little while a panel is in the cache.
 template <typename Source>
-void Pack(const Source& source, int bits, char* panels) {
+bool Pack(const Source& source, int bits, char* panels) {
   const int64_t depth = source.depth, padded = PaddedDepth(depth);
+  std::atomic<bool> are_finite{true};
   pool->Run(CeilDiv(source.columns, kPanel), [&](int64_t panel) {
     static thread_local Scratch scratch;
     float* const values = scratch.Get(padded * kPanel);
     source.ReadPanel(panel, values);
+    if (!AreFinite(values, depth * kPanel)) are_finite = false;
     std::fill(values + depth * kPanel, values + padded * kPanel, 0.0f);
     WithFormat(bits, [&](auto format) {
       format.Encode((const Floats*)values, depth, panels + panel * format.PanelBytes(depth));
     });
   });
+  return are_finite;
 }
 
 }  // namespace speculative
