@@ -15,30 +15,35 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from speculative import Error
-from speculative.decoding import loop
+from speculative.decoding import trees
+from speculative.decoding.protocols import Inputs
 from speculative.drafters.registry import parse_draft
+from speculative.engine import loop_program, shapes
 from speculative.engine.request import Prompt
 from speculative.generator import Generator
 from speculative.hardware.tpus import CHIPS
 from speculative.kernels import Backend
+from speculative.kernels.partitioning import to_host
 from speculative.loading import placement, random_weights
 from speculative.loading.checkpoint import Checkpoint
 from speculative.loading.names import open_checkpoint
 from speculative.loading.target import Target
+from speculative.models.config import ModelCache
 from speculative.models.model import LoadedModel
 from speculative.options import LoadOptions, Options
 from speculative.policy import defaults
 from speculative.profiling import benchmark, estimates
-from speculative.profiling.measures import measure_costs
 from speculative.runs import provenance
 
 SMALL = "t5_1_1_small"
 _LARGEST_FIRST = ("t5_1_1_xxl", "t5_1_1_xl", "t5_1_1_large", SMALL)
 _BYTES_FOR_A_WEIGHT = 2.7  # Two in bfloat16, and room to work.
 _GAMMA, _TREE_NODES, _REPEATS = 7, 15, 3
+_BATCH = 4
 _CHECKS: dict[str, dict[str, Any]] = {
     "greedy": {},
     "sampled": {"temperature": 1.0},
@@ -89,32 +94,125 @@ def compare(generator: Generator, prompts: Sequence[Prompt], options: Options) -
     }
 
 
+def prefilled(
+    generator: Generator, model: LoadedModel, prompts: Sequence[Prompt]
+) -> tuple[ModelCache, Inputs]:
+    inputs = shapes.to_inputs(prompts, generator.target.backend.replicas, generator.target)
+    capacity = inputs.prefix.shape[1] + model.backend.profile.first_capacity
+    return generator.programs.run(LoadedModel.prefill, model, inputs, capacity=capacity), inputs
+
+
+def repeated_passes(
+    model: LoadedModel, cache: ModelCache, inputs: Inputs, passes: jax.Array, *, tokens: int
+) -> tuple[ModelCache, jax.Array]:
+    """Each pass reads the last one's choices, so that the compiler can leave none out."""
+    count = jnp.full_like(inputs.prefix_length, tokens)
+
+    def one_pass(_: int, carry: tuple[ModelCache, jax.Array]) -> tuple[ModelCache, jax.Array]:
+        logits, cache = model.score(*carry, inputs.prefix_length - 1, count)
+        return cache, logits.argmax(-1)
+
+    return jax.lax.fori_loop(
+        0, passes, one_pass, (cache, jnp.ones((len(count), tokens), jnp.int32))
+    )
+
+
+def pass_seconds(
+    generator: Generator,
+    model: LoadedModel,
+    prompts: Sequence[Prompt],
+    tokens: int,
+    options: Options,
+) -> float:
+    """From the difference between a long call and an empty one, after the program's first run."""
+    cache, inputs = prefilled(generator, model, prompts)
+    passes = np.int32(prompts[0].limit(options))
+    arguments = model, cache, inputs, passes
+    program = generator.programs.get(repeated_passes, *arguments, donate=(1,), tokens=tokens)
+
+    def seconds(count: np.int32) -> float:
+        nonlocal cache
+        began = time.perf_counter()
+        cache, _ = jax.block_until_ready(program(model, cache, inputs, count))
+        return time.perf_counter() - began
+
+    seconds(passes)
+    differences = [seconds(passes) - seconds(np.int32(0)) for _ in range(_REPEATS)]
+    return statistics.median(differences) / int(passes)
+
+
+def logits_each_way(model: LoadedModel, cache: ModelCache, inputs: Inputs) -> dict[str, jax.Array]:
+    """Of the same tokens: in single steps, in a chain, in a tree's branch and in a batch."""
+    n = _GAMMA + 1
+    position = inputs.prefix_length - 1
+    ones = jnp.ones_like(position)
+    tokens = ones[:, None] * (5 + 97 * jnp.arange(n))
+
+    def in_steps(cache: ModelCache, tokens: jax.Array, position: jax.Array) -> jax.Array:
+        def step(cache: ModelCache, i: jax.Array) -> tuple[ModelCache, jax.Array]:
+            count = jnp.ones_like(position)
+            logits, cache = model.score(cache, tokens[:, i, None], position + i, count)
+            return cache, logits[:, 0]
+
+        return jax.lax.scan(step, cache, jnp.arange(n))[1].swapaxes(0, 1)
+
+    # Each token after the first has an elder sibling, so its slot is not its position.
+    parents = ones[:, None] * (jnp.arange(2 * _GAMMA) // 2 * 2 - 1)
+    nodes = jnp.repeat(tokens, 2, axis=1)[:, 1:].at[:, 1::2].add(1)
+    capacity = inputs.prefix.shape[1] + model.backend.profile.first_capacity
+    tree = trees.of_block(parents, position, capacity)
+    batch = jax.tree.map(lambda a: jnp.repeat(a, _BATCH, 0), (cache, tokens, position))
+    return {
+        "steps": in_steps(cache, tokens, position),
+        "chain": model.score(cache, tokens, position, n * ones)[0],
+        "tree": model.score(cache, nodes, position, (2 * n - 1) * ones, tree=tree)[0][:, ::2],
+        "batch": in_steps(*batch)[::_BATCH],
+    }
+
+
+def logit_bits(generator: Generator, prompts: Sequence[Prompt]) -> dict[str, dict[str, Any]]:
+    """Against single steps. Rounding that varies shows here long before it flips a token."""
+    model = generator.target
+    found = to_host(
+        generator.programs.run(logits_each_way, model, *prefilled(generator, model, prompts))
+    )
+    steps = found.pop("steps")[0]
+    return {
+        way: {
+            "equal": np.array_equal(logits[0], steps),
+            "equal_share": float(np.mean(logits[0] == steps)),
+            "relative_error": float(np.linalg.norm(logits[0] - steps) / np.linalg.norm(steps)),
+        }
+        for way, logits in found.items()
+    }
+
+
 def measured_seconds(
     generator: Generator, prompts: Sequence[Prompt], options: Options
 ) -> dict[str, float]:
-    """A step and a block are timed in the loop. Calls of the two parts alone split the block."""
+    """A step and a block are timed in the real loop, and each model's pass in a loop of its own."""
     ways = {g: (generator, dataclasses.replace(options, gamma=g)) for g in (0, _GAMMA)}
     runs = benchmark.time_interleaved(ways, prompts, _REPEATS)
     step, block = ((run.seconds - run.prefill_seconds) / run.calls for run in runs.values())
-    costs = measure_costs(generator, prompts, options, [_GAMMA])
-    draft_share = _GAMMA * costs.c / (_GAMMA * costs.c + costs.v[_GAMMA])
+    draft = generator.drafter.model  # type: ignore[union-attr]
 
     started = generator.first_batch(prompts, options)
     decoder = started.decoder
     state = started.start()
-    no_blocks = (np.int32(0), np.int32(1))
-    program = generator.programs.get(loop.run, decoder, state, *no_blocks, donate=(1,))
+    program, _ = loop_program.get(generator.programs, decoder, state)
+    decoder = generator.programs.place(decoder)
     entries = []
-    for _ in range(_REPEATS):
+    for _ in range(1 + _REPEATS):
         began = time.perf_counter()
-        _, state = jax.block_until_ready(program(decoder, state, *no_blocks))
+        state = program(decoder, state, 0, 1).state
         entries.append(time.perf_counter() - began)
     return {
         "prefill": runs[_GAMMA].prefill_seconds,
         "plain_step": step,
-        "draft_step": block * draft_share / _GAMMA,
-        "target_pass": block * (1 - draft_share),
-        "loop_entry": statistics.median(entries),
+        "block": block,
+        "draft_step": pass_seconds(generator, draft, prompts, 1, options),
+        "target_pass": pass_seconds(generator, generator.target, prompts, _GAMMA + 1, options),
+        "loop_entry": statistics.median(entries[1:]),
     }
 
 
@@ -183,6 +281,7 @@ def main() -> int:
     prompts = random_prompts(rows=1, length=32 if on_cpu else 512)
     record("pair", {"target": target, "draft": SMALL, **provenance.hardware(generator)})
     record("pair_tokens", compare(generator, prompts, options))
+    record("logit_bits", logit_bits(generator, prompts))
     record("measured_seconds", seconds := measured_seconds(generator, prompts, options))
     record("estimated_seconds", estimated_seconds(generator, prompts, options))
     models = dict.fromkeys(("plain_step", "target_pass"), generator.target)

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 from speculative.decoding.protocols import Inputs
 from speculative.distillation.examples import Example
 from speculative.engine.sizing import round_up
+from speculative.kernels import Backend
 
 MOST_TOKENS = 8192  # In a batch, for each replica.
 _FEWEST_TOKENS = 512
@@ -37,6 +38,11 @@ class TrainingBatch(NamedTuple):
     probabilities: Float[Array, "batch text kept"]
     states: Float[Array, "batch text states embed"]
     encoded: Float[Array, "batch source embed"]
+
+
+def compiles_slowly(backend: Backend) -> bool:
+    """Whether another shape takes longer to compile than padding takes to run."""
+    return backend.platform != "cpu"
 
 
 def choose_shapes(

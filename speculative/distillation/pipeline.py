@@ -1,11 +1,9 @@
 """`speculative.distill`: the target writes, the student trains, and the time is shared out."""
 
-import contextlib
 import dataclasses
-import gc
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -19,7 +17,6 @@ from speculative.distillation.workspace import LOG, Workspace
 from speculative.engine.request import Prompt
 from speculative.errors import Error, logger
 from speculative.generator import Input, load_generators
-from speculative.io import progress
 from speculative.loading import placement
 from speculative.loading.distilled import DraftManifest
 from speculative.loading.names import pinned
@@ -29,7 +26,6 @@ from speculative.processing.input_processor import InputProcessor
 from speculative.runs import provenance, resuming
 from speculative.runs.run_folder import RunFolder
 
-_WRITING_SHARE = 0.35  # Of the minutes, at most.
 _INPUT, _OUTPUT = 1024, 256  # The default limits, in tokens.
 _OVERRUN = 1.1
 _UNRECORDED = ("batch_size", "processors", "verifier")  # They are free to change, or functions.
@@ -173,58 +169,27 @@ def _fill(
         logger.info(
             "Resuming %s after %.1f min.", workspace.location, workspace.progress.seconds / 60
         )
+    # With integer products, an int8 target writes nearly the same text over twice as fast.
+    if backend.rounds_activations:
+        loading = dataclasses.replace(loading, dtype=loading.dtype or "int8")
+
+    def load_teacher() -> Teacher:
+        return Teacher(
+            next(load_generators(target, [None], loading)), options, student.state_layers
+        )
+
+    writer = writing.Writer(load_teacher, prompts, workspace, seconds)
     if workspace.progress.writing_seconds is None:
-        # With integer products, an int8 target writes nearly the same text over twice as fast.
-        if backend.rounds_activations:
-            loading = dataclasses.replace(loading, dtype=loading.dtype or "int8")
-        _write(workspace, target, student, options, prompts, loading, seconds)
+        writer.write()
     objective = Objective(student, training_backend(student.config, backend), options.temperature)
-    with _timed_bar(f"Training {student.name}", workspace, seconds) as show:
-        training = Training(objective, target.checkpoint, workspace, seconds)
+    with workspace.timed_bar(f"Training {student.name}", seconds) as show:
+        training = Training(objective, target.checkpoint, workspace, writer, seconds)
         training.run(config.learning_rate or student.learning_rate, show)
     workspace.record(is_finished=True)
     if workspace.seconds > _OVERRUN * seconds:
         logger.warning(
             "Loading and compiling overran the time; raise minutes, in a new output_dir."
         )
-
-
-def _write(
-    workspace: Workspace,
-    target: Target,
-    student: Student,
-    options: Options,
-    prompts: Iterator[Prompt],
-    loading: LoadOptions,
-    seconds: float,
-) -> None:
-    teacher = Teacher(next(load_generators(target, [None], loading)), options, student.state_layers)
-    began = 0 if workspace.progress.inputs else workspace.seconds  # Loading may have been slow.
-    deadline = began + _WRITING_SHARE * (seconds - began)
-    with _timed_bar("Writing examples", workspace, deadline) as show:
-        writing.write_examples(teacher, prompts, workspace, deadline, options.batch_size, show)
-    done = workspace.progress
-    workspace.record(writing_seconds=workspace.seconds)
-    logger.info(
-        "The target wrote %d tokens for %d inputs; %d more inputs are held out.",
-        done.written_tokens, done.training_examples, done.held_out_examples,
-    )  # fmt: skip
-    del teacher
-    gc.collect()  # The student needs the memory.
-
-
-@contextlib.contextmanager
-def _timed_bar(label: str, workspace: Workspace, deadline: float) -> Iterator[Callable[[], None]]:
-    """A bar of seconds. Yields the function that brings it up to date."""
-    shown = workspace.seconds
-
-    def show() -> None:
-        nonlocal shown
-        advance((now := workspace.seconds) - shown)
-        shown = now
-
-    with progress.bar(label, max(1, round(deadline - shown))) as advance:
-        yield show
 
 
 def _report(workspace: Workspace, student: Student) -> Distilled:

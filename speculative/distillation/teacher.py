@@ -10,8 +10,9 @@ import numpy as np
 from jaxtyping import Array
 
 from speculative.decoding.protocols import Inputs
+from speculative.distillation.batches import compiles_slowly
 from speculative.distillation.examples import Example
-from speculative.engine import shapes
+from speculative.engine import shapes, sizing
 from speculative.engine.request import Prompt
 from speculative.generator import Generator
 from speculative.kernels.partitioning import to_host
@@ -35,10 +36,22 @@ class Teacher:
         self._options = options
         self._state_layers = state_layers
         self._target = generator.target.keeping_states(state_layers or ())
+        self._scheduler = generator.shared_scheduler
+        self._geometry = shapes.geometry_of(self._target)
+        self.batch_size = options.batch_size or 0  # The most, if that is large.
+        if compiles_slowly(self._target.backend):
+            self._scheduler = generator.scheduler()  # A prefix cache has programs of its own.
+            self._scheduler.has_few_shapes = True
+            self._geometry = self._geometry.with_few_shapes()
+            self.batch_size = options.batch_size or sizing.LARGE_SIZES[-1]
+
+    @property
+    def compile_seconds(self) -> float:
+        return self._generator.programs.seconds
 
     def write(self, prompts: Sequence[Prompt], has_time: Callable[[], bool]) -> list[list[int]]:
         """An output for each prompt. When time runs out, some are cut short or empty."""
-        scheduler = self._generator.shared_scheduler
+        scheduler = self._scheduler
         requests = [scheduler.add(prompt, self._options) for prompt in prompts]
         scheduler.step()
         while scheduler.has_requests and has_time():
@@ -71,8 +84,13 @@ class Teacher:
 
     def _widths(self, prompt: Prompt) -> tuple[int, int]:
         """One of a few shapes, since each is compiled."""
-        source, prefix = shapes.widths_of(shapes.to_inputs([prompt], 1, self._target))
-        return source, max(prefix, self._target.backend.profile.input_widths[0])
+        source, prefix = shapes.widths_of(
+            shapes.to_inputs([prompt], 1, self._target, self._geometry)
+        )
+        widths = self._geometry.profile.input_widths
+        if self._geometry.is_rigid:
+            prefix = next((width for width in widths if width >= prefix), prefix)
+        return source, max(prefix, widths[0])
 
     def _read(self, inputs: Any, output_lengths: list[int]) -> list[Example]:
         layers = self._state_layers

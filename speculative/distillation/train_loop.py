@@ -1,4 +1,4 @@
-"""The second part of a run: the student trains until the time is up, and the best is saved."""
+"""The student trains until the time is up, and the best is saved."""
 
 import functools
 import itertools
@@ -7,17 +7,25 @@ from collections.abc import Callable
 
 import numpy as np
 
-from speculative.distillation.batches import batches, choose_shapes, held_out_shapes
+from speculative.distillation.batches import (
+    batches,
+    choose_shapes,
+    compiles_slowly,
+    held_out_shapes,
+)
 from speculative.distillation.scores import Figures
 from speculative.distillation.train_step import Objective, Trainer
 from speculative.distillation.vocabulary import fit_vocabulary
 from speculative.distillation.workspace import Workspace
+from speculative.distillation.writing import Writer
 from speculative.errors import Error, logger
 from speculative.loading.checkpoint import Checkpoint
 from speculative.loading.distilled import DraftManifest
 
 _MOST_PASSES = 16  # Over the examples. With few inputs a run ends early.
 _FEWEST_STEPS = 200  # Before it does.
+# After this share of those passes the target writes more. If it cannot, the rate has time to fall.
+_USED_UP = 0.5
 _WARM_UP_STEPS = 20
 _SAMPLE, _STATE_SAMPLE = 1024, 64  # Examples whose lengths, and whose states, are looked at.
 _VOCABULARY_SAMPLE = 20_000
@@ -47,11 +55,17 @@ class _Pause:
 
 class Training:
     def __init__(
-        self, objective: Objective, target: Checkpoint, workspace: Workspace, deadline: float
+        self,
+        objective: Objective,
+        target: Checkpoint,
+        workspace: Workspace,
+        writer: Writer,
+        deadline: float,
     ) -> None:
         self._objective = objective
         self._target = target
         self._workspace = workspace
+        self._writer = writer
         self._deadline = deadline
         examples = workspace.examples
         done = workspace.progress
@@ -75,20 +89,30 @@ class Training:
         student = self._objective.student
         training = itertools.islice(workspace.examples.every(), _VOCABULARY_SAMPLE)
         vocabulary = fit_vocabulary(training, self._held_out, student.vocab_size, student.coverage)
-        trainer = self._trainer(vocabulary)
-        if state := workspace.read_state():
-            trainer.restore(state)
-        self._train(trainer, learning_rate, show)
+        while True:
+            trainer = self._trainer(vocabulary)
+            if state := workspace.read_state():
+                trainer.restore(state)
+            if self._train(trainer, learning_rate, show):
+                break
+            self._save_state(trainer)
+            del trainer, state  # The teacher needs the memory.
+            self._writer.write()
         self._keep_if_best(trainer)
         if not workspace.has_draft:
             logger.warning("Training did not improve the student, so it is saved as it began.")
             self._save(self._trainer(), self._untrained)
 
-    def _train(self, trainer: Trainer, learning_rate: float, show: Callable[[], None]) -> None:
-        """The rate rises for a few steps, and then falls to 0 at the end."""
+    def _train(self, trainer: Trainer, learning_rate: float, show: Callable[[], None]) -> bool:
+        """The rate rises for a few steps, and then falls to 0 at the end.
+
+        Gives False if it stopped before that, for the target to write more.
+        """
         stream = batches(self._workspace.examples.shuffled(self._steps), self._shapes)
         batch = next(stream)
         while (left := self._share_left()) > 0 or not self._steps:
+            if self._share_used() >= _USED_UP and self._writer.can_write:
+                return False
             self._steps += 1
             self._tokens += int((batch.inputs.prefix_length - batch.start).sum())
             rate = learning_rate * min(self._steps / _WARM_UP_STEPS, max(left, 0))
@@ -105,14 +129,18 @@ class Training:
             if self._saves.is_due:
                 self._saves.run(functools.partial(self._save_state, trainer))
             show()
+        return True
 
     def _share_left(self) -> float:
         """Of the time, with room for the last check; or of the passes, if they end sooner."""
         done = self._workspace.progress
         end = self._deadline - 1.5 * self._checks.seconds
         of_time = (end - self._workspace.seconds) / max(1e-3, end - (done.writing_seconds or 0))
-        used = min(self._tokens / (_MOST_PASSES * done.written_tokens), self._steps / _FEWEST_STEPS)
-        return min(of_time, 1 - used)
+        return of_time if self._writer.can_write else min(of_time, 1 - self._share_used())
+
+    def _share_used(self) -> float:
+        passes = self._tokens / self._workspace.progress.written_tokens
+        return min(passes / _MOST_PASSES, self._steps / _FEWEST_STEPS)
 
     def _trainer(self, vocabulary: np.ndarray | None = None) -> Trainer:
         """By default with the student's whole vocabulary."""
@@ -122,7 +150,9 @@ class Training:
         return Trainer(self._objective, self._tensors, vocabulary, target_vocab_size)
 
     def _figures(self, trainer: Trainer) -> Figures:
-        shapes = held_out_shapes(self._held_out, self._shapes, self._objective.backend.replicas)
+        backend = self._objective.backend
+        narrower = [] if compiles_slowly(backend) else self._shapes
+        shapes = held_out_shapes(self._held_out, narrower, backend.replicas)
         return trainer.figures(batches(self._held_out, shapes))
 
     @property

@@ -1,9 +1,10 @@
 """The output folder while `distill` runs: its clock, its log, and what a resumed run reads."""
 
+import contextlib
 import os
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import safetensors.numpy
 
 from speculative.distillation.examples import ExampleFiles
 from speculative.errors import Error
+from speculative.io.progress import bar
 from speculative.loading.distilled import MANIFEST, WORK_FOLDER, DraftManifest
 from speculative.loading.export import to_safetensors
 from speculative.runs import resuming
@@ -32,7 +34,7 @@ class Progress(pydantic.BaseModel):
     training_examples: Count = 0
     held_out_examples: Count = 0
     written_tokens: Count = 0  # In the training examples.
-    writing_seconds: NonNegative | None = None  # Once the writing is over.
+    writing_seconds: NonNegative | None = None  # Once the first round of writing is over.
     steps: Count = 0
     trained_tokens: Count = 0
     before: tuple[NonNegative, NonNegative] | None = None  # Held-out α and tokens per call.
@@ -64,6 +66,19 @@ class Workspace:
     @property
     def free_bytes(self) -> int:
         return shutil.disk_usage(self.location).free
+
+    @contextlib.contextmanager
+    def timed_bar(self, label: str, deadline: float) -> Iterator[Callable[[], None]]:
+        """A bar of seconds. Yields the function that brings it up to date."""
+        shown = self.seconds
+
+        def show() -> None:
+            nonlocal shown
+            advance((now := self.seconds) - shown)
+            shown = now
+
+        with bar(label, max(1, round(deadline - shown))) as advance:
+            yield show
 
     def record(self, **changes: Any) -> None:
         self.progress = self.progress.model_copy(update=changes | {"seconds": self.seconds})

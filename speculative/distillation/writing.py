@@ -1,5 +1,7 @@
-"""The first part of a run: the target writes examples for as long as its share of the time."""
+"""The target writes examples, for its share of the time that loading and compiling leave."""
 
+import functools
+import gc
 import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -8,12 +10,13 @@ from typing import Any
 from speculative.distillation.teacher import Teacher
 from speculative.distillation.workspace import Workspace
 from speculative.engine.request import Prompt
-from speculative.errors import Error
+from speculative.errors import Error, logger
 from speculative.options import Options
 from speculative.processing.input_processor import InputProcessor
 from speculative.text.chat import as_question
 
 FEWEST_INPUTS = 20
+_SHARE = 0.35  # Of the time that is left.
 _HELD_OUT, _HELD_OUT_EVERY = 128, 10
 # A window of inputs makes one file. It has so many inputs or batches, unless that is too large.
 _WINDOW = 256
@@ -59,43 +62,91 @@ def split(prompts: Iterable[Prompt]) -> Iterator[tuple[Prompt, bool]]:
         yield prompt, tokens in held_out
 
 
-def write_examples(
-    teacher: Teacher,
-    prompts: Iterable[Prompt],
-    workspace: Workspace,
-    deadline: float,
-    batch_size: int | None,
-    show: Callable[[], None],
-) -> None:
-    """Until the inputs, the time or half of the free disk are used up."""
-    remaining = itertools.islice(split(prompts), workspace.progress.inputs, None)
+class Writer:
+    """Writes in rounds. The teacher is loaded for each, since the student needs its memory."""
 
-    def size() -> int:
-        done = workspace.progress
-        fitting = _WINDOW_BYTES * done.inputs // max(1, done.file_bytes)
-        return max(
-            _SMALLEST_WINDOW, min(fitting, max(_WINDOW, _WINDOW_BATCHES * (batch_size or 0)))
+    def __init__(
+        self,
+        load_teacher: Callable[[], Teacher],
+        prompts: Iterable[Prompt],
+        workspace: Workspace,
+        seconds: float,
+    ) -> None:
+        """`seconds` is the whole run's time."""
+        self._load_teacher = load_teacher
+        done = workspace.progress.inputs
+        self._remaining: Iterator[tuple[Prompt, bool]] = itertools.islice(
+            split(prompts), done, None
         )
+        self._workspace = workspace
+        self._seconds = seconds
+        self._loading_seconds = 0.0
 
-    while window := list(itertools.islice(remaining, size())):
-        is_whole = _write_window(teacher, window, workspace, deadline, show)
-        if not is_whole or workspace.progress.file_bytes > workspace.free_bytes:
-            break
+    @property
+    def can_write(self) -> bool:
+        """Whether there are inputs, room, and time to write for longer than loading takes."""
+        time_left = self._seconds - self._workspace.seconds
+        return _SHARE * time_left > self._loading_seconds and self._has_inputs_and_room
+
+    def write(self) -> None:
+        """Until the inputs, the time or half of the free disk are used up."""
+        self._write()
+        gc.collect()  # The student needs the teacher's memory.
+
+    def _write(self) -> None:
+        workspace = self._workspace
+        is_resumed = workspace.progress.inputs and workspace.progress.writing_seconds is None
+        asked = workspace.seconds
+        teacher = self._load_teacher()
+        self._loading_seconds = workspace.seconds - asked
+        began = 0 if is_resumed else workspace.seconds
+
+        def deadline() -> float:
+            ready = began + teacher.compile_seconds
+            return ready + _SHARE * max(0, self._seconds - ready)
+
+        with workspace.timed_bar("Writing examples", deadline()) as show:
+            while window := list(itertools.islice(self._remaining, self._window_size(teacher))):
+                is_whole = _write_window(teacher, window, workspace, deadline, show)
+                if not is_whole or workspace.progress.file_bytes > workspace.free_bytes:
+                    break
+        vars(self).pop("_has_inputs_and_room", None)
+        done = workspace.progress
+        workspace.record(writing_seconds=done.writing_seconds or workspace.seconds)
+        logger.info(
+            "The target wrote %d tokens for %d inputs; %d more inputs are held out.",
+            done.written_tokens, done.training_examples, done.held_out_examples,
+        )  # fmt: skip
+
+    @functools.cached_property
+    def _has_inputs_and_room(self) -> bool:
+        first = list(itertools.islice(self._remaining, 1))
+        self._remaining = itertools.chain(first, self._remaining)
+        return bool(first) and self._workspace.progress.file_bytes <= self._workspace.free_bytes
+
+    def _window_size(self, teacher: Teacher) -> int:
+        done = self._workspace.progress
+        fitting = _WINDOW_BYTES * done.inputs // max(1, done.file_bytes)
+        usual = max(_WINDOW, _WINDOW_BATCHES * teacher.batch_size)
+        return max(_SMALLEST_WINDOW, min(fitting, usual))
 
 
 def _write_window(
     teacher: Teacher,
     window: list[tuple[Prompt, bool]],
     workspace: Workspace,
-    deadline: float,
+    deadline: Callable[[], float],
     show: Callable[[], None],
 ) -> bool:
     """Gives whether there was time for all of it."""
-    halfway = (workspace.seconds + deadline) / 2  # Reading the outputs takes about as long again.
+    began = workspace.seconds - teacher.compile_seconds
+    if workspace.progress.writing_seconds is not None:  # All checks must be on the same inputs.
+        window = [(prompt, False) for prompt, _ in window]
 
     def has_time() -> bool:
         show()
-        return workspace.seconds < halfway
+        # Reading the outputs takes about as long again.
+        return workspace.seconds < (began + teacher.compile_seconds + deadline()) / 2
 
     outputs = teacher.write([prompt for prompt, _ in window], has_time)
     is_whole = has_time()

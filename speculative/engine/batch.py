@@ -67,7 +67,7 @@ class Batch:
         self._background = background
         self._watch = Stopwatch(prefiller.programs, stats)
         self._first_requests = requests
-        self._first_inputs = shapes.batch_inputs(requests, size, self._target)
+        self._first_inputs = shapes.batch_inputs(requests, size, self._target, roster.geometry)
         self._rows = Rows.of(requests, size, shapes.widths_of(self._first_inputs.inputs))
         self._prefilled = Rows([], ())  # Sequences that have no slot yet.
         roster.queue.clear()
@@ -405,7 +405,7 @@ class Batch:
             size = min(len(self._first_inputs.index), self._rows.size // self._options.samples)
             size = sizing.round_up(max(1, size // _PREFILL_RATIO), geometry.replicas)
             requests = [roster.queue.popleft() for _ in range(min(size, len(roster.queue)))]
-            inputs = shapes.batch_inputs(requests, size, self._target)
+            inputs = shapes.batch_inputs(requests, size, self._target, geometry)
             self._prefilled = Rows.of(requests, size, shapes.widths_of(inputs.inputs))
             capacity = self._prefilled.widths[1] + geometry.profile.first_capacity
             self._prefill(self._prefilled, requests, inputs, capacity)
@@ -463,7 +463,7 @@ def _first_size(roster: Roster) -> int:
     """In requests. A caller's last batch takes the shape of its others, unless that is wasteful."""
     geometry = roster.geometry
     footprint = roster.footprint
-    count = len(roster.requests)
+    count = footprint.max_size if geometry.is_rigid else len(roster.requests)
     most = roster.first.options.batch_size
     usual = sizing.padded_size(geometry, max(count, min(roster.peak, footprint.max_size)), most)
     row_slots = sum(footprint.widths) + roster.capacity

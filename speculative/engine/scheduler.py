@@ -16,7 +16,7 @@ from speculative.engine.prefill import Prefiller
 from speculative.engine.request import Prompt, Request
 from speculative.engine.rows import Stats
 from speculative.engine.rules_builder import RulesBuilder
-from speculative.engine.sizing import Room
+from speculative.engine.sizing import Geometry, Room
 from speculative.engine.turns import Turns, alone_on_mesh
 from speculative.options import Options
 from speculative.policy.policy import Policy
@@ -52,6 +52,7 @@ class Scheduler:
         background: Background,
     ) -> None:
         self.stats = Stats()
+        self.has_few_shapes = False  # See `Geometry.with_few_shapes`.
         self._models = models
         self._control = control
         self._rules_builder = rules_builder
@@ -161,8 +162,12 @@ class Scheduler:
         groups: list[Group] = []
         requests = (Request(prompt, options, policy=self._models.policy) for prompt in prompts)
         for request in admission.longest_first(requests):
-            _join_group(groups, request, self._models.room)
+            _join_group(groups, request, self._geometry)
         return self._new_batch(admission.admit(groups)[0].rosters[0])
+
+    def _geometry(self, request: Request) -> Geometry:
+        geometry = shapes.geometry_of(request.target)._replace(room=self._models.room)
+        return geometry.with_few_shapes() if self.has_few_shapes else geometry
 
     def _has_other_callers(self, caller: object) -> bool:
         arriving = {requests[0].caller for requests in list(self._arrivals) if requests}
@@ -274,7 +279,7 @@ class Scheduler:
         for request in admission.longest_first(itertools.chain(*arrivals)):
             if request not in self._requests and not request.is_over:
                 self._requests[request] = None
-                _join_group(self._groups, request, self._models.room)
+                _join_group(self._groups, request, self._geometry)
         for _ in arrivals:
             self._arrivals.popleft()
         departures = [self._departures.popleft() for _ in range(len(self._departures))]
@@ -297,10 +302,12 @@ class Scheduler:
         self._callers = set().union(*waiting, *(roster.callers for roster in rosters))
 
 
-def _join_group(groups: list[Group], request: Request, room: Room | None) -> None:
+def _join_group(
+    groups: list[Group], request: Request, geometry_of: Callable[[Request], Geometry]
+) -> None:
     group = next((group for group in groups if group.takes(request)), None)
     if group is None:
-        geometry = shapes.geometry_of(request.target)._replace(room=room)
+        geometry = geometry_of(request)
         groups.append(group := Group(request.options, request.batch_key, request.policy, geometry))
     group.add(request)
 

@@ -33,10 +33,12 @@ def padded_batch_size(needed: int, target: LoadedModel, most: int | None = None)
     return sizing.padded_size(geometry_of(target), needed, most)
 
 
-def to_inputs(prompts: Sequence[Prompt], size: int, target: LoadedModel) -> Inputs:
+def to_inputs(
+    prompts: Sequence[Prompt], size: int, target: LoadedModel, geometry: Geometry | None = None
+) -> Inputs:
     """Padded to `size` rows."""
     start = target.special.start
-    geometry = geometry_of(target)
+    geometry = geometry or geometry_of(target)
     each = (sizing.padded_widths(geometry, len(p.tokens), len(p.forced)) for p in prompts)
     source_width, prefix_width = map(max, zip(*each, strict=True))
     if target.has_encoder:
@@ -49,10 +51,12 @@ def to_inputs(prompts: Sequence[Prompt], size: int, target: LoadedModel) -> Inpu
     return Inputs(*source, prefix, np.maximum(length, 1))  # type: ignore[arg-type]
 
 
-def batch_inputs(requests: Sequence[Request], size: int, target: LoadedModel) -> BatchInputs:
+def batch_inputs(
+    requests: Sequence[Request], size: int, target: LoadedModel, geometry: Geometry | None = None
+) -> BatchInputs:
     seeds = [request.options.seed or 0 for request in requests]
     return BatchInputs(
-        to_inputs([request.prompt for request in requests], size, target),
+        to_inputs([request.prompt for request in requests], size, target, geometry),
         max_new_tokens=padded_column([request.limit for request in requests], size),
         seed=padded_column(seeds, size, dtype=np.uint32),
         index=padded_column([request.seed_index for request in requests], size),

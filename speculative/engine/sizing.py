@@ -5,6 +5,7 @@ rules bound the waste: a row is at most `ROW_RANGE` times what it would take alo
 shrinks once it holds `MEMORY_FACTOR` times what its live rows would take alone.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,7 +20,9 @@ _CAPACITY_GROWTH = 4
 _FORCED_WIDTH = 16  # The narrowest padding of a start token with a forced output behind it.
 # On an H100, 128 rows give 2.4 times the tokens a second of 32. That is more than a draft adds to
 # 32 rows, so it is worth having even where so large a batch cannot draft.
-_LARGE_SIZES = (64, 128)
+LARGE_SIZES = (64, 128)
+_RIGID_WIDTHS = (128, 512)
+_RIGID_CAPACITY = 256
 _BATCH_SHARE = 0.5  # Of the free memory. Drafts, the prefix cache and moving rows need the rest.
 _PASS_QUERIES = 256  # In a decoder's short pass. A long one has memory of its own.
 
@@ -46,6 +49,15 @@ class Geometry(NamedTuple):
     has_encoder: bool
     max_positions: int
     room: Room | None = None  # None on a CPU, where a larger batch is no faster.
+    is_rigid: bool = False  # Whether every batch is full-sized from its start to its end.
+
+    def with_few_shapes(self) -> "Geometry":
+        """For work that would take longer to compile than its padding takes to run."""
+        capacity = max(self.profile.first_capacity, _RIGID_CAPACITY)
+        profile = dataclasses.replace(
+            self.profile, input_widths=_RIGID_WIDTHS, first_capacity=capacity
+        )
+        return self._replace(profile=profile, is_rigid=True)
 
 
 class Footprint(NamedTuple):
@@ -115,7 +127,7 @@ def footprint(
     most = min(profile.batch_size // rows, profile.batch_tokens // max(1, tokens))
     sizes = profile.batch_sizes
     if follows_memory and geometry.room:
-        sizes += _LARGE_SIZES
+        sizes += LARGE_SIZES
         most = min(sizes[-1], geometry.room.rows(source, prefix, output)) // rows
     if not profile.skips_unused:  # Padding rows cost time, so the size is one that needs none.
         most = max((size for size in sizes if size <= most), default=1)
@@ -132,6 +144,7 @@ def next_size(geometry: Geometry, size: int, live: int, wanted: int, may_shrink:
 
     Queued requests would bring it to `wanted` rows, with padding.
     """
+    may_shrink &= not geometry.is_rigid
     return max(wanted, padded_size(geometry, live, most=size) if may_shrink else size)
 
 
@@ -140,7 +153,7 @@ def stragglers(geometry: Geometry, size: int, row_slots: int, least_need: int) -
 
     Each row has `row_slots`, and none would take fewer than `least_need` alone.
     """
-    if size <= geometry.replicas:
+    if size <= geometry.replicas or geometry.is_rigid:
         return 0
     return max(size // _STRAGGLER_RATIO, size * row_slots // (MEMORY_FACTOR * least_need))
 

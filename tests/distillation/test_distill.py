@@ -9,6 +9,7 @@ import pytest
 import speculative
 from speculative.distillation import teacher, train_loop, train_step
 from speculative.distillation.pipeline import writing_options
+from speculative.distillation.workspace import Workspace
 from speculative.drafters.registry import draft_configs
 from speculative.loading.target import Target
 from tests import processes, tiny
@@ -194,3 +195,43 @@ def test_minutes_bound_a_seqio_task_without_end(folders, tmp_path):
         environment={"TEST_VOCABULARY": f"{folders.t5}/spiece.model"},
     )  # fmt: skip
     assert json.loads(out)["training_inputs"] > 0 and (tmp_path / "draft.json").exists()
+
+
+@pytest.mark.slow
+def test_compiling_takes_none_of_the_writing_s_share_and_a_student_gets_more_examples(
+    folders, tmp_path, monkeypatch
+):
+    """The run's clock is simulated: half of it goes on compiling, and steps are nearly free."""
+    spent, rounds = {"compiling": 0, "work": 0}, []
+    write, step, load = teacher.Teacher.write, train_step.Trainer.step, teacher.Teacher.__init__
+
+    def loaded(self, *arguments):
+        load(self, *arguments)
+        self.compiled_before = spent["compiling"]
+        rounds.append(0)
+
+    def written(self, prompts, has_time):
+        spent["compiling"] = 300
+        outputs = write(self, prompts, has_time)
+        spent["work"] += 20
+        rounds[-1] += sum(map(bool, outputs))
+        return outputs
+
+    def stepped(*arguments):
+        spent["work"] += 0.3
+        return step(*arguments)
+
+    compiling = property(lambda self: spent["compiling"] - self.compiled_before)
+    monkeypatch.setattr(Workspace, "seconds", property(lambda _: sum(spent.values())))
+    monkeypatch.setattr(teacher.Teacher, "compile_seconds", compiling)
+    monkeypatch.setattr(teacher.Teacher, "__init__", loaded)
+    monkeypatch.setattr(teacher.Teacher, "write", written)
+    monkeypatch.setattr(train_step.Trainer, "step", stepped)
+    monkeypatch.setattr("speculative.distillation.writing._WINDOW", 32)
+    for module in (teacher, train_loop):  # As on an accelerator.
+        monkeypatch.setattr(module, "compiles_slowly", lambda backend: True)
+    monkeypatch.setattr(teacher.sizing, "LARGE_SIZES", (8,))
+    done = speculative.distill(folders.t5, TEXTS, tmp_path, minutes=10, dtype="float32", **LIMIT)
+    assert rounds[0] == 5 * 32 and len(rounds) > 1 and 9 < done.minutes < 10.5
+    assert done.held_out_inputs == 16 and done.training_inputs == sum(rounds) - 16
+    assert done.after.alpha > 1.5 * done.before.alpha

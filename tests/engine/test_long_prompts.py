@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 from speculative.decoding.protocols import Inputs
-from speculative.engine import admission, shapes, sizing
+from speculative.engine import admission, loop_program, shapes, sizing
 from speculative.engine.request import Prompt, Request
+from speculative.engine.signatures import signature
 from speculative.hardware import profiles
 from speculative.kernels import XlaBackend
 from speculative.kernels.cuda.backend import XlaOnCudaLayout
@@ -132,3 +133,23 @@ def test_the_default_batch_on_an_accelerator_follows_the_free_memory(free, token
     geometry = sizing.Geometry(profiles.gpu("NVIDIA H100 80GB HBM3"), 1, True, 2**20, room)
     request = Request(Prompt(0, [5] * tokens, False), Options(max_new_tokens=256, **options))
     assert admission.footprint_of(geometry, request).max_size == rows
+
+
+def test_a_scheduler_of_few_shapes_compiles_one_loop_for_mixed_inputs(folders, load, monkeypatch):
+    generator, loops, get = load(folders.t5, "none", kernels="xla"), set(), loop_program.get
+
+    def recorded(programs, decoder, state):
+        loops.add(signature(state))
+        return get(programs, decoder, state)
+
+    monkeypatch.setattr(loop_program, "get", recorded)
+    scheduler = generator.scheduler()
+    scheduler.has_few_shapes = True
+    for lengths in ([3, 100, *[40] * 20], [5]):
+        requests = [
+            Request(Prompt(i, [7] * n, False), Options(max_new_tokens=limit, batch_size=8))
+            for i, n in enumerate(lengths)
+            for limit in [200 if n == 3 else 4]
+        ]
+        assert len(list(scheduler.complete(requests))) == len(lengths)
+    assert len(loops) == 1
