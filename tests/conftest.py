@@ -3,6 +3,7 @@ import os
 # Set before JAX is imported: no accelerator unless one is named, and no probing of cloud addresses.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.update(TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share a card.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 import collections
@@ -23,8 +24,8 @@ from speculative.engine import programs
 from speculative.hardware import clock, profiles, spare_cores
 from speculative.loading.names import open_checkpoint
 from speculative.policy import timing_cache
+from tests import accelerator, tiny
 from tests import bucket as stand_in
-from tests import tiny
 from tests.processes import ROOT, with_last_values
 
 STORAGE = stand_in.serve()  # For every test, so that no gs:// path can leave the machine.
@@ -33,6 +34,7 @@ OPTIMISED_PROGRAMS = collections.OrderedDict()
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the slower checks")
+    parser.addoption("--as-accelerator", action="store_true", help="see tests/accelerator.py")
 
 
 def pytest_configure(config):
@@ -54,7 +56,22 @@ def pytest_collection_modifyitems(items):
         seen.add(item.function)
 
 
+def is_on_accelerator(config):
+    return config.getoption("--as-accelerator") or jax.default_backend() != "cpu"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """A fixture would come too late for the models that a module's fixtures load."""
+    if not is_on_accelerator(item.config) or item.nodeid.startswith(accelerator.OWN_DEFAULTS):
+        return (yield)
+    with accelerator.in_float32_on_xla(is_simulated=jax.default_backend() == "cpu"):
+        return (yield)
+
+
 def pytest_runtest_setup(item):
+    if is_on_accelerator(item.config):
+        accelerator.skip_if_for_cpu(item)
     if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
         pytest.skip("needs --slow")
 

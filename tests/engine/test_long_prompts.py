@@ -47,7 +47,18 @@ def next_logits(model, capacity=520):
 
 @pytest.fixture(scope="module")
 def in_short_passes(model):
-    return next_logits(model)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(XlaBackend, "long_pass_bytes", 0)
+        return next_logits(model)
+
+
+def test_a_card_s_own_cudnn_passes_its_check(model, in_short_passes):
+    if not long_passes._has_cudnn(jax.devices()[0]):
+        pytest.skip("it needs a GPU")
+    assert long_passes._works((2, 512, 4, 64), 2)
+    assert np.linalg.norm(next_logits(model) - in_short_passes) < 0.03 * np.linalg.norm(
+        in_short_passes
+    )
 
 
 def causal(queries, keys, values, scale, is_causal=True):
@@ -86,6 +97,7 @@ def test_one_long_pass_reads_what_short_ones_do_whether_or_not_cudnn_works(
 
 
 def test_a_pass_is_as_long_as_the_memory_allows(model, long_pass_bytes):
+    long_pass_bytes(0)
     assert [model.longest_pass(1, width) for width in (1, 32, 4096)] == [1, 32, 256]
     long_pass_bytes(3000 * model.activation_bytes)
     assert [model.longest_pass(rows, 4096) for rows in (1, 2, 64)] == [2048, 1024, 256]
