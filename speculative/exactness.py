@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-import math
+import logging
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -28,6 +28,7 @@ from speculative.generator import Generator, Input
 from speculative.models.config import SpecialTokens
 from speculative.options import Options
 from speculative.options.validation import require, require_whole
+from speculative.processing.output_processor import CUT_SHORT
 from speculative.results import Result
 
 _EOS = 1
@@ -152,18 +153,29 @@ def _on_real_target(
 
     def sample(**changes: Any) -> list[tuple[int, Result]]:
         """Every call has the same shapes, so that few programs are compiled."""
-        return [
-            (number, result)
-            for number, given in enumerate(inputs)
-            for seed in seeds.integers(2**32, size=calls).tolist()
-            for result in generator.generate([given], **keywords | changes | {"seed": seed})
-        ]
+        logger.addFilter(_is_unexpected)
+        try:
+            return [
+                (number, result)
+                for number, given in enumerate(inputs)
+                for seed in seeds.integers(2**32, size=calls).tolist()
+                for result in generator.generate([given], **keywords | changes | {"seed": seed})
+            ]
+        finally:
+            logger.removeFilter(_is_unexpected)
 
-    numbered = sample()
+    plain = sample(gamma=0, verifier=None, lenience=1.0, draft_nodes=None)
+    try:
+        numbered = sample()
+    except Error as error:
+        if str(error) != FAULTS[Fault.ALL_BANNED]:
+            raise
+        # A banned token was let through, and led where plain decoding never goes.
+        return Exactness(False, math.nan, math.nan, 0.0, math.nan)
     drafted = [result for _, result in numbered]
     if not any(result.drafted for result in drafted):
         logger.warning("The drafter proposed nothing, so it was not tested; give other inputs.")
-    numbered += sample(gamma=0, verifier=None, lenience=1.0, draft_nodes=None)
+    numbered += plain
     outputs = [(number, *result.tokens) for number, result in numbered]
     cells = _cells(outputs)
     totals = np.bincount(cells)
@@ -178,6 +190,11 @@ def _on_real_target(
     p_value = float(stats.chi2.sf(statistic, freedom))
     per_call = sum(len(r.tokens) for r in drafted) / sum(r.target_calls for r in drafted)
     return Exactness(p_value > _SIGNIFICANCE, float(distance), float(noise), p_value, per_call)
+
+
+def _is_unexpected(record: logging.LogRecord) -> bool:
+    """The test itself cuts its outputs."""
+    return record.msg != CUT_SHORT
 
 
 def _cells(outputs: Sequence[tuple[int, ...]]) -> np.ndarray:

@@ -15,6 +15,8 @@ from speculative.results import Beam, Result, Score
 from speculative.text.tokenizer import Tokenizer
 from speculative.traces import Block, Detokenizer, Trace
 
+CUT_SHORT = "The output for input %d was cut short, and may not match %s."
+
 
 class OutputProcessor:
     def __init__(
@@ -118,8 +120,7 @@ class OutputProcessor:
         room = target.max_positions - read - len(prompt.forced)
         for row in (row for row in rows if row.tokens):
             if options.constraint and self._finish_reason(row, options) != "eos":
-                message = "The output for input %d was cut short, and may not match %s."
-                self._warn_once(message, number, options.constraint.kind)
+                self._warn_once(CUT_SHORT, number, options.constraint.kind)
             # transformers forces an EOS on a beam that is cut, and T5X returns a worse one.
             is_forced = len(row.tokens) == limit and target.special.forced_last is not None
             is_forced &= not options.constraint
