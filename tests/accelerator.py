@@ -12,6 +12,7 @@ import pytest
 
 from speculative.hardware import gpus, profiles
 from speculative.kernels import XlaBackend, backend, registry
+from tests import tiny
 
 OWN_DEFAULTS = "tests/cuda/"  # These choose their kernels and their dtype themselves.
 ANY_DEVICE = (
@@ -46,6 +47,7 @@ def in_float32_on_xla(is_simulated):
         patches.enter_context(
             mock.patch.multiple(registry, _best_for=lambda *_: "xla", _require_suitable=skip_native)
         )
+        patches.enter_context(mock.patch.object(tiny, "USUAL_KERNELS", "xla"))
         # Another process would not have these defaults, nor find the device free.
         patches.enter_context(mock.patch.dict(os.environ, JAX_PLATFORMS="cpu"))
         if is_simulated:

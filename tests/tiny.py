@@ -17,6 +17,7 @@ from speculative.models.registry import read_config
 
 WORDS = "the quick brown fox jumps over a lazy dog while seven wizards vex my jolly sphinx".split()  # noqa: SIM905
 TEXTS = ["the quick brown fox", "a", "", "seven wizards vex my jolly sphinx while a lazy dog jumps"]
+USUAL_KERNELS = "native"  # On a CPU. See tests/accelerator.py.
 PIECES = 36
 T5_VOCAB = PIECES + 100 + 4  # Sentinels, and ids that no token has.
 
@@ -114,8 +115,9 @@ def reconfigure(path, **changes):
 
 
 @functools.cache
-def network(name, kernels="native", dtype=None, bits=None):
+def network(name, kernels=None, dtype=None, bits=None):
     """A loaded model by itself."""
+    kernels = kernels or USUAL_KERNELS
     return open_checkpoint(str(name)).load(choose_backend(kernels, dtype, jax.devices()[0]), bits)
 
 
