@@ -71,3 +71,10 @@ def test_the_service_streams_each_client_its_own_answer(folders, load):
         assert status == 400 and answer["error"]
     server.shutdown()
     server.server_close()
+
+
+def test_reinforcement_raises_the_reward_and_self_follows(example, folders):
+    printed = example("reinforce.py", "--target", folders.flan, "--learning_rate", 3e-3)
+    first, *_, last = ([*map(float, line.split()[1:4])] for line in printed.splitlines()[1:])
+    reward, own, fixed = last
+    assert reward > first[0] and own > 0.8 > 0.5 > fixed
