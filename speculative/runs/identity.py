@@ -40,6 +40,12 @@ def run_identity(
     values = load | options.keywords
     del values["revision"]  # The target's fingerprint holds the revision.
     values |= {name: getattr(options.inherited, name) or None for name in _CHECKPOINT_LENGTHS}
+
+    def plain(value: object) -> object:
+        """A drafter that is a NamedTuple of plain values is recorded as those."""
+        parts = [*value] if isinstance(value, tuple) else value
+        return parts if is_literal(parts) else describe(value)
+
     if isinstance(drafts := values["draft"], list):
-        values["draft"] = [each if is_literal(each) else describe(each) for each in drafts]
-    return {name: v if is_literal(v) else describe(v) for name, v in values.items()}
+        values["draft"] = [*map(plain, drafts)]
+    return {name: plain(value) for name, value in values.items()}

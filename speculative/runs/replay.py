@@ -10,7 +10,6 @@ import os
 import pickle
 import re
 import sys
-import sysconfig
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,6 +23,8 @@ _IMPORT_PATHS = re.compile(r"^IMPORT_PATHS = (.*)$", re.MULTILINE)
 _IMPORT = re.compile(r"(?:import|from) ([\w.]+)")
 _OUR_BINDING = re.compile(r"(speculative\.)?(load|generate|evaluate)\.")
 _STRING = re.compile(r"'[^'\\]*[./][^'\\]*'")  # One that may be a path, as gin prints it.
+_NEVER_LISTED = {"speculative", "__main__", *sys.stdlib_module_names}
+_PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 _MAY_BE_OBJECTS = ("draft", "verifier", "processors", "metric")
 
 
@@ -39,10 +40,10 @@ class Origin:
         """With absolute paths, and without the bindings of `load`, `generate` and `evaluate`."""
         return [_STRING.sub(_absolute, line) for line in self.lines if not _OUR_BINDING.match(line)]
 
-    def describe(self, value: object) -> list[str]:
+    def describe(self, value: Any) -> list[str]:
         """For a run's settings. A replay of the run describes its objects alike."""
         objects = value if type(value) in (list, tuple) else [value]
-        names = [self.references.get(id(each)) or _qualified_name(each) for each in objects]  # type: ignore[attr-defined]
+        names = [self.references.get(id(each)) or _qualified_name(each) for each in objects]
         return [*self.own_lines, *names]
 
     def as_typed(self, _: object) -> list[str]:
@@ -50,10 +51,10 @@ class Origin:
         return [*self.lines]
 
 
-def is_literal(value: object) -> bool:
+def is_literal(value: Any) -> bool:
     if isinstance(value, dict):
         return is_literal([*value, *value.values()])
-    if isinstance(value, list | tuple):
+    if type(value) in (list, tuple):  # A NamedTuple may be a drafter.
         return all(map(is_literal, value))
     return isinstance(value, str | int | float | None)
 
@@ -149,11 +150,10 @@ def _qualified_name(value: Any) -> str:
 
 
 def _import_paths(modules: Iterable[str]) -> list[str]:
-    """The folders that these modules were imported from, unless Python always looks there."""
-    installed = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
-    folders = []
-    for name in {name.partition(".")[0] for name in modules} - {"speculative", "__main__"}:
+    """The folders that these modules were imported from, unless they are installed."""
+    folders = set()
+    for name in {name.partition(".")[0] for name in modules} - _NEVER_LISTED:
         module = sys.modules.get(name)
         places = getattr(module, "__path__", None) or [getattr(module, "__file__", None)]
-        folders += [Path(place).absolute().parent for place in places if place]
-    return sorted({str(each) for each in folders if not any(map(each.is_relative_to, installed))})
+        folders |= {Path(place).absolute().parent for place in places if place}
+    return sorted(str(each) for each in folders if each.name not in _PACKAGE_FOLDERS)

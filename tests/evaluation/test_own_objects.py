@@ -1,9 +1,11 @@
 """A run or a job is refused once the user's own code or weights have changed."""
 
+import ast
 import importlib
 import json
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ import pytest
 import speculative
 from speculative.profiling import tuning
 from speculative.profiling.intervals import Estimate
+from speculative.runs import replay
 from speculative.runs.object_digests import digests
 
 SOURCE = """
@@ -137,6 +140,7 @@ def test_a_run_of_gin_s_objects_replays_from_anywhere(leave, cli, folders, tmp_p
     run = tmp_path / "project/run"
     code = json.loads((run / "run.json").read_text())["code"]
     assert code == {"guesser": str(tmp_path / "project/guesser.py")}
+    assert f"IMPORT_PATHS = ['{tmp_path}/project']\n" in (run / "config.gin").read_text()
     leave()
     again = cli("evaluate", "--gin_file", run / "config.gin")
     assert again.out == first.out, again.err
@@ -155,6 +159,19 @@ def test_a_run_of_python_s_objects_replays_too(leave, cli, folders, tmp_path):
     assert again.status == 0 and json.loads(again.out) == found, again.err
     refused = cli("evaluate", "--gin_file", tmp_path / "project/other/config.gin")
     assert refused.status == 1 and "guesser.Guesser, which could not be pickled" in refused.err
+
+
+class Fields(NamedTuple):
+    most: int
+
+
+def test_a_named_tuple_is_an_object_and_not_a_list_of_drafts(tmp_path):
+    text, pickles = replay.to_gin({"load": {"draft": Fields(3)}}, replay.Origin(), f"{tmp_path}/")
+    for name, content in pickles.items():
+        (tmp_path / name).write_bytes(content)
+    written = ast.literal_eval(text.partition("load.draft = ")[2])
+    restored = replay.with_stored_objects({"load": {"draft": written}})["load"]["draft"]
+    assert (type(restored), restored.most) == (Fields, 3)
 
 
 def test_a_run_that_recorded_gin_s_lines_as_typed_resumes(leave, cli, folders, tmp_path):
