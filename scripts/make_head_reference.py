@@ -49,6 +49,8 @@ WINDOWED = {
     "use_sliding_window": True,
     "sliding_window": 12,
 }
+# speculators' training slides a window once for each block, where serving does for each token.
+WIDE_WINDOW = WINDOWED | {"sliding_window": LENGTH}
 
 
 @torch.no_grad()
@@ -139,10 +141,7 @@ def speculators_eagle3(name: str, text: Text, layer: Any, vocab: int, **settings
 
 
 def speculators_block(name: str, text: Text, kind: Any, vocab: int, **settings: Any) -> Outputs:
-    # Training slides the window once for each block, and serving for each token.
-    layer = transformers.Qwen3Config(
-        **SIZES, **WINDOWED | {"sliding_window": LENGTH}, num_hidden_layers=2
-    )
+    layer = transformers.Qwen3Config(**SIZES, **WIDE_WINDOW, num_hidden_layers=2)
     head = from_speculators(name, kind, layer, vocab, mask_token_id=MASK, **settings)
     is_anchor = torch.isin(torch.arange(LENGTH), ANCHORS)[None]
     outputs = head._backbone_forward(
@@ -214,7 +213,7 @@ HEADS: dict[str, Callable[[str, Text], Outputs]] = {
     ),
     "eagle3_speculators_deep": _case(
         speculators_eagle3,
-        layer=transformers.Qwen3Config(**SIZES, **WINDOWED, **_ROPE, num_hidden_layers=2),
+        layer=transformers.Qwen3Config(**SIZES, **WIDE_WINDOW, **_ROPE, num_hidden_layers=2),
         vocab=VOCAB, target_layer_ids=[0, 3, 6, DEPTH], norm_before_residual=False, fc_norm=True,
         norm_output=True,
     ),

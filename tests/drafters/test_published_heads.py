@@ -8,6 +8,7 @@ import importlib.util
 import json
 import shutil
 import tarfile
+import types
 
 import jax
 import jax.numpy as jnp
@@ -18,13 +19,14 @@ from safetensors.numpy import load_file
 
 import speculative
 from speculative import Error
-from speculative.decoding import rows, trees
-from speculative.decoding.protocols import Draw
+from speculative.decoding import pacing, rows, trees
+from speculative.decoding.protocols import Draw, Proposal
+from speculative.drafters.published import dflash
 from speculative.drafters.registry import parse_draft
 from speculative.kernels import NativeBackend
 from speculative.loading import kernel_check
 from speculative.loading.target import Target
-from tests import processes, tiny
+from tests import processes, tiny, toy
 from tests.cuda import emulator
 
 KINDS = ["eagle3_specforge", "dflash_z_lab", "dspark_speculators"]
@@ -184,6 +186,36 @@ def test_a_quantized_head_leaves_the_output_as_it_is(heads, load, name, options)
     plain = generator.generate(PROMPTS, **options | {"gamma": 0, "draft_nodes": 0})
     assert [result.tokens for result in drafted] == [result.tokens for result in plain]
     assert all(result.accepted > 0 for result in drafted)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "verifier"), [(KINDS[1], "block"), ("dspark_specforge", "token")])
+def test_the_other_verifiers_keep_the_distribution(heads, load, name, verifier):
+    generator = load(str(heads / "target"), f"{heads}/{name}", kernels="native")
+    options = {"gamma": GUESSES, "temperature": 2.0, "top_k": 32, "samples": 1000}
+    found = speculative.check_exactness(
+        None, verifier, target=generator, inputs=PROMPTS[:1], **options
+    )
+    assert found.exact and found.tokens_per_call > 1.3
+
+
+def test_a_block_is_cut_where_it_stops_paying_but_never_by_a_draw_s_own_luck():
+    stats = pacing.AcceptanceStats.empty(3)
+    pays = pacing.payoff_rule(toy.costs(0, free_rows=4), stats, jnp.arange(3) == 0, GUESSES)
+    confidence = jnp.array([[1, 1, 1, 1], [1, 1, 0.01, 1], [1, 1, 0.01, 1]])
+    draft = Proposal(jnp.zeros((3, GUESSES), int), jnp.full(3, GUESSES), None, confidence)
+    is_foreseen = jnp.array([[True], [True], [False]])
+    context = types.SimpleNamespace(gamma=GUESSES, pays=pays)
+    assert dflash._paying(draft, is_foreseen, context).count.tolist() == [4, 2, 3]
+
+
+@pytest.mark.slow
+def test_a_head_drafts_alike_from_a_cached_prefix(heads, load):
+    generator = load(str(heads / "target"), f"{heads}/{KINDS[1]}", kernels="native")
+    options = {"gamma": GUESSES, "temperature": 8.0, "seed": 1, "max_new_tokens": 24}
+    first, again = (generator.generate([[*range(60), 1, *range(40)]], **options)[0] for _ in "ab")
+    assert not first.cached_tokens and again.cached_tokens == 100
+    assert first.accepted and list(first.blocks.lines()) == list(again.blocks.lines())
 
 
 class Spy(struct.PyTreeNode):
@@ -347,3 +379,7 @@ def test_on_an_h100_a_block_for_qwen3_8b_is_one_call_and_under_half_a_step(tmp_p
     flags = ["--gpu=h100", f"--target={tmp_path}/target", f"--draft={tmp_path}/draft", "--gamma=15"]
     facts = json.loads(processes.run("tests/devices/for_gpu.py", json.dumps(flags))[0])
     assert facts["chains"] == 2  # The target's, and the draft's.
+    report = json.loads(processes.run("-m", "speculative", "plan", *flags, "--json")[0])
+    seconds = report["estimate"]["seconds"]
+    block = seconds["target_pass"] + 15 * seconds["draft_step"]
+    assert report["fits"] and 1.1 < block / seconds["plain_step"] <= 1.45

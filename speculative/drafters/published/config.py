@@ -9,7 +9,7 @@ from typing import Self
 from speculative import kernels
 from speculative.cost_model.passes import ModelTiming
 from speculative.decoding.protocols import Drafter
-from speculative.drafters.config import DraftEstimate, Load, shared_model
+from speculative.drafters.config import DraftEstimate, Load
 from speculative.drafters.model import ModelDraftConfig
 from speculative.drafters.published.checkpoint import PublishedHeadCheckpoint
 from speculative.drafters.published.network import HeadConfig
@@ -67,20 +67,16 @@ class PublishedHeadConfig(ModelDraftConfig):
     def build(self, target: LoadedModel, load: Load) -> Drafter:  # type: ignore[override]
         timing = ModelTiming.of(target)
         backend = self.timing(timing).backend
-
-        def read() -> LoadedModel:
-            model = load(self.checkpoint, backend, backend.draft_bits)
-            assert isinstance(model.config, HeadConfig)
-            lent = {name: target.params[name] for name in model.config.borrowed}
-            if OUTPUT in lent:  # An adapter may have added tokens to the target.
-                output = kernels.first_columns(lent[OUTPUT], model.config.vocab_size)
-                bits = backend.draft_bits
-                lent[OUTPUT] = kernels.quantize(output, bits) if bits else output
-            return dataclasses.replace(model, params={**model.params, **lent})
-
-        model = shared_model(target, self.name, read)
-        assert isinstance(model.config, HeadConfig)
-        return model.config.drafter(model, self.estimate(timing).costs)
+        model = load(self.checkpoint, backend, backend.draft_bits)
+        config = model.config
+        assert isinstance(config, HeadConfig)
+        lent = {name: target.params[name] for name in config.borrowed}
+        if OUTPUT in lent:  # An adapter may have added tokens to the target.
+            lent[OUTPUT] = kernels.first_columns(lent[OUTPUT], config.vocab_size)
+            if backend.draft_bits:
+                lent[OUTPUT] = kernels.quantize(lent[OUTPUT], backend.draft_bits)
+        model = dataclasses.replace(model, params={**model.params, **lent})
+        return config.drafter(model, self.estimate(timing).costs)
 
 
 def _is_same_model(named: str, target: str) -> bool:

@@ -225,10 +225,12 @@ class DFlashDrafter(struct.PyTreeNode):
     def _chain(self, block: Block, context: Context) -> tuple[Proposal, Bool[Array, "batch n"]]:
         """All the tokens, and whether each one's confidence is free of its draw's randomness."""
         logits = self._by_depth(block, context)
+
+        def predict(state: None, chain: Chain, active: Array) -> tuple[Array, None]:
+            return rows.take(logits, chain.count), None
+
         if context.has_processors:
-            draft, _ = draft_stepwise(
-                context, lambda _, chain, __: (_next(logits, chain), None), None, is_cheap=True
-            )
+            draft, _ = draft_stepwise(context, predict, None, is_cheap=True)
         else:
             drawn = jax.vmap(context.draw, (1, 0), 1)(logits, jnp.arange(context.gamma))
             draft = Proposal(drawn.token, context.limit, drawn.q, drawn.confidence)
@@ -265,10 +267,6 @@ class DFlashDrafter(struct.PyTreeNode):
         logits = block.logits[:, : context.gamma]
         logits = jnp.pad(logits, ((0, 0), (0, context.gamma - logits.shape[1]), (0, 0)))
         return self.decoder.for_all_ids(logits)
-
-
-def _next(by_depth: Array, chain: Chain) -> Array:
-    return rows.take(by_depth, chain.count)
 
 
 def _paying(draft: Proposal, is_foreseen: Bool[Array, "batch n"], context: Context) -> Proposal:

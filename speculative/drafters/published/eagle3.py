@@ -19,7 +19,9 @@ from speculative.drafters.config import costs_against
 from speculative.drafters.draft_cache import DraftCache
 from speculative.drafters.head import HeadDrafter, parent_slots, propose_with
 from speculative.drafters.published.network import HeadConfig
+from speculative.formats.hub import Json
 from speculative.kernels import Backend, Span
+from speculative.loading.head_formats import Tap
 from speculative.models import layers, llama
 from speculative.models.config import Activations, LayerOutputs, ModelCache
 from speculative.models.config_json import ConfigJson
@@ -38,11 +40,11 @@ class Eagle3Config(HeadConfig):
     norm_output: bool = False  # The next feature is taken after the last norm.
 
     @classmethod
-    def read(cls, stored: dict, *others: object) -> Self:  # type: ignore[override]
+    def read(cls, stored: Json, taps: tuple[Tap, ...], max_positions: int) -> Self:
         """Only speculators' heads have further layers, whatever the others' configs claim."""
         if "speculators_model_type" not in stored:
             stored = stored | {"num_hidden_layers": 1, "layer_types": None}
-        return super().read(stored, *others)  # type: ignore[arg-type]
+        return super().read(stored, taps, max_positions)
 
     def with_settings(self, settings: ConfigJson) -> Self:
         settings.require(
