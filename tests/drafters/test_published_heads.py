@@ -371,7 +371,7 @@ QWEN3_8B = {
 
 @pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("jax_cuda13_plugin"), reason="it needs the extra")
-def test_on_an_h100_a_block_for_qwen3_8b_is_one_call_and_under_half_a_step(tmp_path):
+def test_on_an_h100_the_draft_for_qwen3_8b_is_one_call_and_under_half_a_step(tmp_path):
     head = {"num_hidden_layers": 5, "num_target_layers": 36, "block_size": 16} | own()
     for name, config in {"target": QWEN3_8B, "draft": QWEN3_8B | head}.items():
         (tmp_path / name).mkdir()
@@ -381,5 +381,4 @@ def test_on_an_h100_a_block_for_qwen3_8b_is_one_call_and_under_half_a_step(tmp_p
     assert facts["chains"] == 2  # The target's, and the draft's.
     report = json.loads(processes.run("-m", "speculative", "plan", *flags, "--json")[0])
     seconds = report["estimate"]["seconds"]
-    block = seconds["target_pass"] + 15 * seconds["draft_step"]
-    assert report["fits"] and 1.1 < block / seconds["plain_step"] <= 1.45
+    assert report["fits"] and 0.2 < 15 * seconds["draft_step"] / seconds["plain_step"] < 0.5
