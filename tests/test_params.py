@@ -298,9 +298,9 @@ def test_memory_stays_flat_over_a_hundred_updates(tmp_path, backend):
 ON_A_MESH = """
 import sys, jax, numpy as np, speculative
 from tests.test_params import compilations, outcome, perturbed
-folder, other, dtype = sys.argv[1:]
+folder, other, draft, dtype = sys.argv[1:]
 how = {"model_parallel": 2, "dtype": dtype}
-generator, fresh = (speculative.load(name, "self", **how) for name in (folder, other))
+generator, fresh = (speculative.load(name, draft, **how) for name in (folder, other))
 old = generator.params
 new = speculative.load(other, None, kernels="xla", model_parallel=4).params
 before, expected = outcome(generator), outcome(fresh)
@@ -312,7 +312,7 @@ generator.update_params(new)
 with compilations() as seen:
     generator.update_params(new)
     print(outcome(generator) == expected != before, not seen)
-print(outcome(speculative.load(folder, "self", params=new, **how)) == expected)
+print(outcome(speculative.load(folder, draft, params=new, **how)) == expected)
 GivenArray.read = read
 generator.update_params(old)
 generator.update_params(jax.device_get(new))
@@ -325,7 +325,9 @@ except speculative.Error as error:
 
 
 @slow
-@pytest.mark.parametrize("dtype", ["float32", "int8"])
-def test_on_a_mesh(folders, dtype):
-    out, _ = processes.run("-c", ON_A_MESH, folders.llama, folders.llama_draft, dtype, devices=4)
+@pytest.mark.parametrize(("draft", "dtype"), [("self", "float32"), ("none", "int8")])
+def test_on_a_mesh(folders, draft, dtype):
+    out, _ = processes.run(
+        "-c", ON_A_MESH, folders.llama, folders.llama_draft, draft, dtype, devices=4
+    )
     assert out.split() == ["True"] * 5

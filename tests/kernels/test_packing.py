@@ -47,7 +47,7 @@ def test_an_array_s_pages_are_freed_while_its_neighbours_live():
     del array, freed
     kept = np.frombuffer(slabs._slab, np.uint8, 400_000)
     assert before.all() and after.all()
-    assert kept.sum() < 240_000
+    assert kept.sum() == 200_000
 
 
 @pytest.mark.parametrize("bits", [None, 16, 8])

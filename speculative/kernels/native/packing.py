@@ -16,7 +16,6 @@ from speculative.kernels.native import operations
 from speculative.kernels.operands import PackedMatrix
 
 _SLAB_BYTES = 64 << 20
-_ALIGNMENT = 64  # XLA uses a host buffer in place only when it is aligned like this.
 _SAMPLE = 8  # Rows and columns of the corner that usually shows a matrix to be true float32.
 
 # The type of a matrix's panels tells the kernels its format.
@@ -41,26 +40,24 @@ class _Slabs:
     def take(self, size: int, used: int | None = None) -> np.ndarray:
         """The bytes past `used` take no memory: they belong to later arrays, and are never read."""
         used = size if used is None else used
+        used += -used % mmap.PAGESIZE  # No two arrays share a page, so that all can be freed.
         with self._lock:
-            if self._start + size > len(self._slab):
+            if self._start + max(size, used) > len(self._slab):
                 flags = mmap.MAP_PRIVATE | mmap.MAP_ANON
-                self._slab = mmap.mmap(-1, max(size, _SLAB_BYTES), flags=flags)
+                self._slab = mmap.mmap(-1, max(size, used, _SLAB_BYTES), flags=flags)
                 self._start = 0
                 with contextlib.suppress(AttributeError, OSError):
                     self._slab.madvise(mmap.MADV_HUGEPAGE)
             taken = np.frombuffer(self._slab, np.uint8, size, self._start)
             weakref.finalize(taken, _free_pages, self._slab, self._start, used).atexit = False
-            self._start += used + -used % _ALIGNMENT
+            self._start += used
         return taken
 
 
 def _free_pages(slab: mmap.mmap, start: int, size: int) -> None:
-    """Only whole pages, since a neighbour may share the first and the last."""
-    first = start + -start % mmap.PAGESIZE
-    end = start + size - (start + size) % mmap.PAGESIZE
-    if end > first:
-        with contextlib.suppress(OSError):  # Locked memory cannot be freed.
-            slab.madvise(mmap.MADV_DONTNEED, first, end - first)
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        slab.madvise(mmap.MADV_DONTNEED, start, size)
+        slab.madvise(mmap.MADV_NOHUGEPAGE, start, size)  # Or Linux would in time fill the hole.
 
 
 _SLABS = _Slabs()
