@@ -67,7 +67,8 @@ def choose(
     is_for_one_device = kernels in ("native", "cuda")
     if is_for_one_device and (model_parallel or 1) > 1:
         raise Error(f"kernels={kernels} runs on one device; leave it or model_parallel out.")
-    if is_for_one_device or count == 1:
+    # Of the back ends for one device, only the CUDA kernels can be compiled from shapes alone.
+    if is_for_one_device or (count == 1 and (devices.present or device.platform == "gpu")):
         check = functools.partial(_require_usable, target, devices.present)
         unplaced = choose_backend(kernels, dtype, device, check)
         if devices.present:
