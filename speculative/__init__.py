@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from speculative.functional import Decoded, decode
     from speculative.generator import Generator, load
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "Cascade", "CausalModel", "Context", "CopyDrafter", "Decoded", "Drafter", "Error",
     "Generator", "History", "Inputs", "Model", "ModelDrafter", "Proposal", "RandomDrafter",
