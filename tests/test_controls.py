@@ -9,6 +9,7 @@ import scipy
 
 import speculative
 from speculative import Error
+from speculative.decoding import scoring
 from tests import tiny
 
 SAMPLED = {"max_new_tokens": 30, "temperature": 1.0, "seed": 3, "gamma": 4}
@@ -78,6 +79,24 @@ def test_logprobs_and_scores_are_those_of_the_model_before_any_control(pair):
     for result, score in zip(results, scores, strict=False):
         assert score.logprobs == pytest.approx(result.logprobs, abs=1e-4)
     assert scores[2].total == pytest.approx(sum(results[0].logprobs[:3]), abs=1e-4)
+
+
+def test_outputs_that_differ_only_in_their_last_token_share_a_row(pair, monkeypatch):
+    outputs = [*([7, n] for n in range(3, 13)), [8, 3], [7], [9], [7, 3]]
+    alone = [pair.score(["a fox"], [output], batch_size=16)[0] for output in outputs]
+    rows, run = [], pair.programs.run
+
+    def counted(function, *arguments, **keywords):
+        if function is scoring.logprobs:
+            rows.append(np.count_nonzero(arguments[-1]))
+        return run(function, *arguments, **keywords)
+
+    monkeypatch.setattr(pair.programs, "run", counted)
+    together = pair.score(["a fox"] * len(outputs), outputs)
+    assert rows == [4] and len({each.total for each in alone}) == len(outputs) - 1
+    for found, expected in zip(together, alone, strict=True):
+        assert found.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
+        assert (found.tokens, found.is_greedy) == (expected.tokens, expected.is_greedy)
 
 
 def test_a_score_is_greedy_only_if_every_token_is(pair):

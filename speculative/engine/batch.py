@@ -14,7 +14,6 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from speculative.cost_model.passes import ModelTiming
 from speculative.decoding import loop
 from speculative.decoding.constraint import TokenAutomata
 from speculative.decoding.rules import FAULTS, Fault, Rules
@@ -279,7 +278,7 @@ class Batch:
 
     @functools.cached_property
     def _pass_seconds(self) -> Callable[[int], float]:
-        return ModelTiming.of(self._target).decoding
+        return self._policy.planner.timing.decoding
 
     def _collect(
         self, view: PyTree, blocks: int, seconds: float | None, stream: bool
