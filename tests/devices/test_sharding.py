@@ -57,6 +57,13 @@ def test_other_kinds_of_decoding_on_a_mesh(folders, expected, target, draft, opt
 
 
 @pytest.mark.slow
+def test_self_drafts_for_a_narrow_target_on_a_mesh(folders):
+    flags = "--draft=self", "--dtype=bfloat16", "--model_parallel=2", "--gamma=2", "--json"
+    command = "-m", "speculative", "generate", f"--target={folders.wide}", "--max_new_tokens=6"
+    assert json.loads(processes.run(*command, *flags, "a fox", devices=2)[0])["accepted"] > 0
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("parts", [4, 2])
 def test_two_processes_give_the_tokens_of_one_and_only_the_first_writes(folders, expected, parts):
     flags = [f"--{name}={value}" for name, value in SAMPLED.items()]

@@ -33,7 +33,10 @@ class XlaBackend(Backend):
 
     @property
     def fewest_bits(self) -> int:
-        return 8 if self.platform == "gpu" else 4
+        """A GPU would widen 4-bit matrices in memory. On a mesh of CPUs, JAX 0.10 gives them a
+        layout that its own programs refuse."""
+        is_cpu_mesh = self.platform == "cpu" and self.partitioner is not None
+        return 8 if self.platform == "gpu" or is_cpu_mesh else 4
 
     @property
     def long_pass_bytes(self) -> float:
