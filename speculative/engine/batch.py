@@ -27,6 +27,7 @@ from speculative.engine.prefill import Prefiller
 from speculative.engine.request import Prompt, Request, read_completion
 from speculative.engine.rows import Rows, Stats, Stopwatch
 from speculative.errors import Error
+from speculative.loading import hosts
 from speculative.models.model import LoadedModel
 from speculative.options import Options
 from speculative.policy.controller import Choice, Controller, LoopCall
@@ -88,6 +89,7 @@ class Batch:
         self._first_capacity = self._capacity
         self._loops: dict[tuple, Callable[..., loop_program.Outcome]] = {}
         self._placed: tuple[object, list, Any] = None, [], None  # See `_placed_decoder`.
+        self._block_seconds: float | None = None  # In the latest call.
         self._straggling_blocks = 0
         self._is_cache_full = False
         self._needs_warm_up = False  # A strategy's first block may have to catch its draft up.
@@ -161,6 +163,7 @@ class Batch:
         with self._watch.timing() as elapsed:
             state, blocks, view = program(decoder, state, max_blocks, min_live)
         seconds_taken = elapsed() if programs.first_runs() == first_runs else None
+        self._block_seconds = seconds_taken and seconds_taken / max(1, blocks)
         rows.state = state.replace(drafter=rows.state.drafter) if is_parked else state
         self._is_cache_full = bool(loop.cache_is_full(decoder, view))
         self._straggling_blocks = (self._straggling_blocks + blocks) * (live <= stragglers)
@@ -262,7 +265,11 @@ class Batch:
         return Layout(decoder, *first, rows.size, tuple(rows.widths), capacity)
 
     def _blocks_in(self, seconds: float, stream: bool) -> int:
-        blocks = self._controller.blocks_in(seconds) or int(seconds / self._guess_block_seconds())
+        blocks = self._controller.blocks_in(seconds)
+        if not blocks:
+            # A reader's pauses follow the clock, unless several hosts have to count alike.
+            timed = self._block_seconds if stream and not hosts.are_several() else None
+            blocks = int(seconds / (timed or self._guess_block_seconds()))
         profile = self._roster.geometry.profile
         is_widened = profile.widens_weights and self._target.backend.dtype != "float32"
         return max(blocks, _BLOCKS_PER_WIDENING if is_widened and not stream else 1)
