@@ -114,7 +114,7 @@ class SiblingStudent(Student):
     def predict(
         self, params: Params, backend: Backend, batch: TrainingBatch, depth: int, keep: Reduction
     ) -> PyTree:
-        model = LoadedModel({}, self.config, backend).with_params(params)
+        model = LoadedModel({}, self.config, backend).with_unchecked_params(params)
         return jax.tree.map(lambda kept: kept[None], keep(model.forward(batch.inputs)[0]))
 
     def files(self, arrays: Arrays) -> dict[str, bytes]:
@@ -174,7 +174,7 @@ class HeadStudent(Student):
         self, params: Params, backend: Backend, batch: TrainingBatch, depth: int, keep: Reduction
     ) -> PyTree:
         own = {name: array for name, array in params.items() if name in self.config.parameters}
-        decoder = LoadedModel({}, self.config, backend).with_params(own).keeping_states()
+        decoder = LoadedModel({}, self.config, backend).with_unchecked_params(own).keeping_states()
         tokens = batch.inputs.prefix
         length = batch.inputs.prefix_length
         n = batch.ids.shape[1]

@@ -280,9 +280,13 @@ class LoadedModel:
 
         Without an output matrix, the embedding is used for both.
         """
+        parameters.require_like(self.config.parameters, params)
+        return self.with_unchecked_params(params)
+
+    def with_unchecked_params(self, params: Params) -> Self:
+        """`with_params` for a student, whose output matrix has columns for only some ids."""
         backend = XlaBackend.for_training(self.backend)
         table = self.config.parameters
-        parameters.require_like(table, params)
         if OUTPUT not in params:
             params = {**params, OUTPUT: params[EMBEDDING].T}
         narrowed = {
