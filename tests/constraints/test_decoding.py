@@ -219,3 +219,17 @@ def test_braces_are_refused_before_t5_is_loaded(cli, folders, tmp_path, monkeypa
     run = cli("generate", "--target", folders.t5, "--json_schema", '{"properties": {}}', *flags)
     assert run.status != 0
     assert "cannot spell '{}'" in run.err
+
+
+@pytest.mark.slow
+def test_evaluate_follows_a_constraint_and_resumes_only_under_the_same(cli, folders, tmp_path):
+    (tmp_path / "in.txt").write_text("\n".join(PROMPTS))
+    command = (
+        "evaluate", "--target", folders.llama, "--draft", folders.llama_draft, "--gamma=2",
+        "--input", tmp_path / "in.txt", "--output_dir", tmp_path / "run",
+    )  # fmt: skip
+    run = cli(*command, "--choices=the only text")
+    assert run.status == 0, run.err
+    assert (tmp_path / "run/predictions.jsonl").read_text().count("the only text") >= 2
+    assert json.loads(run.out)["alpha"] == pytest.approx(1)
+    assert "whose choices is" in cli(*command, "--choices=another").err
