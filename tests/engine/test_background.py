@@ -14,6 +14,7 @@ from speculative.loading.checkpoint import Checkpoint
 from speculative.policy import controller
 from speculative.policy.strategies import PLAIN
 from speculative.profiling import benchmark
+from tests import processes
 
 ENDLESS = {"max_new_tokens": 100, "min_new_tokens": 100}
 
@@ -174,3 +175,12 @@ def test_a_later_call_walks_no_weights(plain):
         Watched.walks == 1
         and key != programs.Call(abs, (plain.target, 1), (), {}, model.backend).key
     )
+
+
+@pytest.mark.slow
+def test_the_command_does_not_wait_for_a_compilation_that_it_no_longer_needs():
+    setup = (
+        "import atexit, threading; from speculative.hardware import spare_cores; "
+        "atexit.register(print, 'saved'); spare_cores.start(threading.Event().wait)"
+    )
+    assert processes.run(*processes.after(setup), "--version")[0].endswith("saved\n")
