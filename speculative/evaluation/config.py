@@ -80,7 +80,7 @@ class EvalConfig:
 
     @property
     def keywords(self) -> dict[str, Any]:
-        """Those of `generate` that the task sets. Only the user's own win over them."""
+        """The `generate` keywords that the task sets. Only the user's own override them."""
         return _SPEC_BENCH_KEYWORDS if self.is_spec_bench else {}
 
     @property

@@ -27,11 +27,11 @@ from speculative.runs.resuming import Count, Json, NonNegative, Positive
 from speculative.runs.run_folder import RunFolder
 
 Turn = tuple[Prompt, Result]
-Played = dict[int, list[Turn]]  # By the example's index.
+TurnsByExample = dict[int, list[Turn]]  # By the example's index.
 
 # Fields that a line of predictions.jsonl holds only once, however many drafts there are.
-_OF_THE_EXAMPLE = ("line", "group", "kept", "reference", "references", "input_tokens")
-_OF_THE_RUN = ("versions", "hardware", "models", "drafts")  # At the top of metrics.json.
+_EXAMPLE_FIELDS = ("line", "group", "kept", "reference", "references", "input_tokens")
+_RUN_FIELDS = ("versions", "hardware", "models", "drafts")  # At the top of metrics.json.
 
 
 class Prediction(pydantic.BaseModel):
@@ -105,7 +105,7 @@ class Evaluator:
     ) -> Json:
         """Logs the missing predictions, and returns the content of metrics.json."""
         folder = self._folder
-        drafts = [self._checked(draft, target) for draft in self._drafts]
+        drafts = [self._verified_draft(draft, target) for draft in self._drafts]
         missing = len(self._prompts) - len(self._records)
         if not missing and (stored := folder.read_json("metrics.json", StoredMetrics)):
             measured = [stored, *stored.get("drafts", [])[1:]]
@@ -129,10 +129,10 @@ class Evaluator:
                 folder.append(batch)
                 self._records += batch
                 advance(len(batch))
-        about = {"versions": provenance.versions(), "hardware": provenance.hardware(generators[0])}
-        return self._summarize(metrics, self._profile(generators), about)
+        set_up = {"versions": provenance.versions(), "hardware": provenance.hardware(generators[0])}
+        return self._summarize(metrics, self._profile(generators), set_up)
 
-    def _checked(self, draft: Draft, target: Target) -> Draft:
+    def _verified_draft(self, draft: Draft, target: Target) -> Draft:
         """Refuses a draft whose files have changed. A run keeps the one that `auto` first chose."""
         if draft == "auto":
             draft = self._folder.manifest.get("draft", draft)
@@ -147,17 +147,19 @@ class Evaluator:
         outputs = generators[0].output_processor()
         plain = generators[0], 0
         drafted = [(generator, self._options.gamma) for generator in generators]
-        variants = list(dict.fromkeys([plain, *drafted]))  # At γ = 0 there is only one.
+        variants = list(dict.fromkeys([plain, *drafted]))  # At γ = 0 the variants are all the same.
 
-        def decode(batch: Sequence[Prompt], generator: Generator, gamma: int | str) -> Played:
-            """A later turn follows the answers of this same decoding."""
+        def decode(
+            batch: Sequence[Prompt], generator: Generator, gamma: int | str
+        ) -> TurnsByExample:
+            """In a conversation, each turn's prompt holds this variant's own earlier answers."""
             options = dataclasses.replace(self._options, gamma=gamma)
-            played: Played = {prompt.index: [] for prompt in batch}
+            turns_so_far: TurnsByExample = {prompt.index: [] for prompt in batch}
             while batch:
                 for prompt, results in generator.results(batch, options, outputs):
-                    played[prompt.index].append((prompt, results[0]))
-                batch = list(self._next_prompts(generator, played))
-            return played
+                    turns_so_far[prompt.index].append((prompt, results[0]))
+                batch = list(self._next_prompts(generator, turns_so_far))
+            return turns_so_far
 
         for first in range(done - done % size, len(self._prompts), size):
             batch = self._prompts[first : first + size]
@@ -173,11 +175,11 @@ class Evaluator:
 
     def _line(self, drafted: Sequence[list[Turn]], plain: list[Turn]) -> Json:
         first, *others = (self._record(turns, plain) for turns in drafted)
-        others = [{k: v for k, v in each.items() if k not in _OF_THE_EXAMPLE} for each in others]
+        others = [{k: v for k, v in each.items() if k not in _EXAMPLE_FIELDS} for each in others]
         return first | ({"other_drafts": others} if others else {})
 
-    def _next_prompts(self, generator: Generator, played: Played) -> Iterator[Prompt]:
-        for index, turns in played.items():
+    def _next_prompts(self, generator: Generator, turns_so_far: TurnsByExample) -> Iterator[Prompt]:
+        for index, turns in turns_so_far.items():
             if len(turns) < len((example := self._dataset.examples[index]).turns):
                 answers = [result.text for _, result in turns]
                 processor = generator.input_processor
@@ -188,7 +190,7 @@ class Evaluator:
         decode = self._dataset.decode
         example = self._dataset.examples[prompt.index]
         results, plain = ([result for _, result in each] for each in (turns, plain_turns))
-        whole = _joined(results)
+        whole = _concatenated(results)
         record = {
             "index": prompt.index,
             "line": example.line,
@@ -208,7 +210,7 @@ class Evaluator:
         return record
 
     def _profile(self, generators: Sequence[Generator]) -> list[Json]:
-        """α, c and the paper's expected speed-up, which cover neither plain decoding nor beams."""
+        """Measures α, c and the expected speed-up, except for plain decoding and beam search."""
         options = self._options
         prompts = self._prompts
         found: dict[Generator, Json] = {each: {"draft": each.draft_name} for each in generators}
@@ -230,8 +232,14 @@ class Evaluator:
                 found[generator] |= difference.as_json("alpha_difference")
         return list(found.values())
 
-    def _summarize(self, metrics: Sequence[Metric], measured: Sequence[Json], about: Json) -> Json:
-        """`measured` has each draft's figures that need models, and `about` the set-up."""
+    def _summarize(
+        self, metrics: Sequence[Metric], measured: Sequence[Json], extra_fields: Json
+    ) -> Json:
+        """Builds the content of metrics.json.
+
+        `measured` holds each draft's figures that need loaded models. `extra_fields` holds the
+        versions and the hardware.
+        """
         size = self._batch_size
         count = len(self._records)
         if len(self._records[::size]) < intervals.MIN_SAMPLES:
@@ -243,7 +251,7 @@ class Evaluator:
                 groups.setdefault(example.group, []).append(index)
         if len(groups) > 1 and size > 1:
             logger.warning("Groups that share a batch share its speed-up; use batch_size 1.")
-        set_up = {name: about[name] for name in ("versions", "hardware")}
+        set_up = {name: extra_fields[name] for name in ("versions", "hardware")}
         set_up["models"] = self._folder.manifest["models"]
         drafts = []
         for number, found in enumerate(measured):
@@ -257,16 +265,16 @@ class Evaluator:
         return drafts[0] | set_up | {"drafts": drafts}
 
     def _figures(
-        self, number: int, indices: Sequence[int], metrics: Sequence[Metric], **about: object
+        self, number: int, indices: Sequence[int], metrics: Sequence[Metric], **extra_fields: object
     ) -> Json:
-        """Of the draft with that number, on these examples."""
+        """The figures of draft `number`, over the examples at `indices`."""
         dataset = self._dataset
         size = self._batch_size
         first = [self._records[index] for index in indices]
         records = [_by_draft(line)[number] for line in first]
         is_spec_bench = bool(dataset.examples[0].turns)
         speed = figures.spec_bench_speed(records) if is_spec_bench else figures.speed(records, size)
-        summary = speed | figures.totals(records) | figures.acceptance(records) | about
+        summary = speed | figures.totals(records) | figures.acceptance(records) | extra_fields
         if number:
             summary |= figures.differences(records, first, size, is_spec_bench)
         predictions = [record["text"] for record in records]
@@ -274,7 +282,7 @@ class Evaluator:
         scores: Json = dict(dataset.score(predictions)) if dataset.score else {}
         for metric in metrics:
             found = metric(references, predictions)
-            if twice := found.keys() & {*summary, *scores, *_OF_THE_RUN}:
+            if twice := found.keys() & {*summary, *scores, *_RUN_FIELDS}:
                 raise Error(f"Two metrics are named {min(twice)}; rename one, or leave it out.")
             scores |= found
         return scores | summary
@@ -283,8 +291,8 @@ class Evaluator:
 def balanced_order(count: int, batch: int) -> list[int]:
     """The order of `count` decodings in that batch, by Williams's design.
 
-    Over the batches, each takes every place equally often, and follows each of the others equally
-    often. So none always finds the caches warm.
+    Across batches, each decoding takes every position equally often, and follows each of the others
+    equally often. So none of them always finds the caches warm.
     """
     zigzag = [(place + 1) // 2 * (1 if place % 2 else -1) for place in range(count)]
     order = [(batch + step) % count for step in zigzag]
@@ -295,7 +303,7 @@ def _by_draft(line: Json) -> list[Json]:
     return [line, *line.get("other_drafts", ())]
 
 
-def _joined(results: Sequence[Result]) -> Result:
+def _concatenated(results: Sequence[Result]) -> Result:
     """A conversation's answers as one result, which ends as the last answer does."""
     counts = ("target_calls", "drafted", "accepted", "seconds", "cached_tokens")
     totals: Json = {name: sum(getattr(result, name) for result in results) for name in counts}

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def grouped(examples: list[Example], config: EvalConfig) -> list[Example]:
-    """Each in the group that its field `group_by` names. A value that is not text is its JSON."""
+    """Groups the examples by their field `group_by`. Values other than text are named in JSON."""
     if not (field := config.group_by):
         return examples
     lacking = [example.line for example in examples if field not in example.kept]
@@ -50,14 +50,14 @@ class ExampleReader:
         examples = []
         blank = []
         keep_spaces = tokenizer is not None and tokenizer.keeps_spaces
-        how = ReadOptions(
+        read_options = ReadOptions(
             keep_spaces=keep_spaces,
             chat=self.options.chat,
             quoting=config.quoting,
             keep_fields=[config.group_by] if config.group_by else [],
             version=self.input_processor.version,
         )
-        rows = read_rows(self._columns(config.spec), how)
+        rows = read_rows(self._columns(config.spec), read_options)
         for row in itertools.islice(rows, config.limit):
             line, (content, *references), kept, *_ = row
             where = f"Line {line} of {config.input}"
@@ -100,7 +100,7 @@ class ExampleReader:
         return self.input_processor.fitted(prompt, content, self.options, where)
 
     def _columns(self, task: Task) -> list[Column]:
-        """The input's, then each reference's."""
+        """The input's column, followed by a column for each reference."""
         config = self.config
         source = str(self.config.input)
         # A file that holds both inputs and references has fields, whatever its name.

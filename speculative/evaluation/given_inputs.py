@@ -23,14 +23,14 @@ def stored(inputs: Iterable[Any], settings: Json) -> Json:
         settings["field"] = "input"
     folder = Folder(settings["output_dir"])
     if (references := settings.pop("references", None)) is not None:
-        columns = _columns(references, len(rows))
+        columns = _reference_columns(references, len(rows))
         files = ([{"reference": text} for text in column] for column in columns)
         settings["references"] = [_write(folder, "references", file) for file in files]
         settings["reference_field"] = "reference"
     return settings | {"input": _write(folder, "inputs", rows)}
 
 
-def _columns(references: Any, count: int) -> list[tuple[str, ...]]:
+def _reference_columns(references: Any, count: int) -> list[tuple[str, ...]]:
     """Every input's first reference, every input's second, and so on."""
     is_list = isinstance(references, Iterable) and not isinstance(references, str)
     given = references if is_list else ()
@@ -44,7 +44,7 @@ def _columns(references: Any, count: int) -> list[tuple[str, ...]]:
 
 
 def _write(folder: Folder, kind: str, rows: Sequence[Mapping[str, Any]]) -> str:
-    """The file is named by its digest, so that other inputs never replace those of a run."""
+    """The file's name holds its digest, so new inputs never overwrite those of an earlier run."""
     content = "".join(json.dumps(dict(row), default=_as_list) + "\n" for row in rows).encode()
     name = f"{kind}_{xxhash.xxh3_64_hexdigest(content)}.jsonl"
     if folder.read(name) != content:

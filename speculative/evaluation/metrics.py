@@ -18,7 +18,7 @@ from speculative.profiling import intervals
 if TYPE_CHECKING:
     from sacrebleu.metrics.base import Metric as SacrebleuMetric
 
-References = Sequence[Sequence[str]]  # For each example, one or more.
+References = Sequence[Sequence[str]]  # Each example has one or more.
 Scores = dict[str, object]  # Fields of metrics.json.
 Metric = Callable[[References, Sequence[str]], Scores]
 
@@ -37,7 +37,7 @@ _FUNCTION_RESAMPLES = 200  # Fewer than usual, since each is a call of the user'
 def bleu(
     references: References, predictions: Sequence[str], tokenizer: str | None = None
 ) -> Scores:
-    """T5's settings. A script without spaces between words gets another tokenizer."""
+    """BLEU with T5's settings. Scripts without spaces between words get another tokenizer."""
     import sacrebleu
 
     tokenizer = tokenizer or _bleu_tokenizer_for(" ".join(texts[0] for texts in references))
@@ -156,8 +156,8 @@ def _call(
     scores = found if isinstance(found, Mapping) else {label: found}
     for value in scores.values():
         given = value.tolist() if hasattr(value, "tolist") else value
-        is_each = isinstance(given, list | tuple) and len(given) == len(targets)
-        if not all(map(_is_finite, given if is_each else [given])):  # type: ignore[arg-type]
+        is_per_example = isinstance(given, list | tuple) and len(given) == len(targets)
+        if not all(map(_is_finite, given if is_per_example else [given])):  # type: ignore[arg-type]
             raise Error(
                 f"The metric {label} gave {excerpt(value)}, where a number or one for each example "
                 f"is needed; {remedy}"

@@ -69,7 +69,7 @@ def evaluate(
 
 
 def check(calls: Calls) -> EvalConfig:
-    """Refuses what is wrong whatever the models are."""
+    """Checks the settings that can be checked without opening a model."""
     config = EvalConfig(**calls["evaluate"])
     if not config.output_dir:
         raise Error("No output_dir was named; add --output_dir runs/first.")
@@ -117,7 +117,7 @@ def _evaluate(
     is_as_typed = origin.lines and origin.lines in manifest.get("settings", {}).values()
     identity = run_identity(load, options, origin.as_typed if is_as_typed else origin.describe)
     identity |= config.identity | resuming.input_setting(version)
-    # In place of the data's path, so that a file may move but not change.
+    # The run records a digest and no path, so the data's file may move but not change.
     identity["examples' SHA-256"] = dataset.fingerprint
     keywords = options.keywords
     if options.inherited.min_length:  # Even min_new_tokens = 0 would override min_length.

@@ -31,7 +31,7 @@ _PROBE = "translate English to German: The quick brown fox, 42."
 
 
 @functools.cache
-def _import() -> tuple[ModuleType, ModuleType]:
+def _import_tf_and_seqio() -> tuple[ModuleType, ModuleType]:
     """TensorFlow and seqio, which take seconds to import."""
     require_extra("seqio", "A task without --input", "seqio", "tensorflow")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -51,10 +51,10 @@ def _import() -> tuple[ModuleType, ModuleType]:
 def configure(data_dir: str | None, modules: Sequence[str]) -> None:
     """Sets TFDS's folder, and imports modules that register tasks, also from the current folder."""
     if data_dir is not None:
-        _, seqio = _import()
+        _, seqio = _import_tf_and_seqio()
         seqio.set_tfds_data_dir_override(str(Folder(data_dir)))
     for name in modules:
-        _import()
+        _import_tf_and_seqio()
         sys.path.append(os.getcwd())
         try:
             importlib.import_module(name)
@@ -65,12 +65,12 @@ def configure(data_dir: str | None, modules: Sequence[str]) -> None:
 def stream_inputs(
     config: EvalConfig, processor: InputProcessor, options: Options
 ) -> Iterator[str | np.ndarray]:
-    """A built-in task's texts, or another's token ids. A Mixture is sampled at its rates."""
+    """Yields a built-in task's texts, or a seqio task's ids. A Mixture is sampled at its rates."""
     configure(config.tfds_data_dir, config.module_import)
     if config.task in TASKS:
         yield from (config.spec.input_of(text, "") for text, _ in _tfds_rows(config))
         return
-    whole, _, lengths = _registered(config, processor, options)
+    whole, _, lengths = _find_in_registry(config, processor, options)
     with _as_user_error(str(config.task)):
         yield from (row["inputs"] for row in _rows(whole, lengths, str(config.split), config.limit))
 
@@ -89,7 +89,7 @@ def from_tfds(reader: ExampleReader) -> Dataset:
 def _tfds_rows(config: EvalConfig) -> Iterator[tuple[str, str]]:
     """Each example's text and its reference."""
     task = config.spec
-    _, seqio = _import()
+    _, seqio = _import_tf_and_seqio()
     field = config.field or task.field
     reference = config.reference_field or task.reference_field
     with _as_user_error(task.tfds):
@@ -99,12 +99,15 @@ def _tfds_rows(config: EvalConfig) -> Iterator[tuple[str, str]]:
 
 
 def _input_length(processor: InputProcessor, options: Options) -> int:
-    """The length to which seqio truncates. Without `max_input_tokens` it is one over the limit,
-    so that a long input is refused and not silently cut."""
+    """The length to which seqio truncates inputs.
+
+    Without `max_input_tokens` it is one over the limit, so that a long input is refused and not
+    silently cut.
+    """
     return processor.most_tokens(options) + (options.max_input_tokens is None)
 
 
-def _registered(
+def _find_in_registry(
     config: EvalConfig, processor: InputProcessor, options: Options
 ) -> tuple[Any, list["seqio.Task"], dict[str, int]]:
     """A Task or a Mixture, its tasks that have the split, and its features' lengths."""
@@ -112,7 +115,7 @@ def _registered(
     split = config.split or "validation"
     if options.chat:
         raise Error(f"The task {name} makes its own token ids; leave chat out.")
-    _, seqio = _import()
+    _, seqio = _import_tf_and_seqio()
     tokenizer = processor.tokenizer
     registered = [*seqio.TaskRegistry.names(), *seqio.MixtureRegistry.names()]
     if name not in registered:
@@ -135,9 +138,9 @@ def from_registry(config: EvalConfig, processor: InputProcessor, options: Option
     """A Mixture's tasks follow one another, with up to `config.limit` examples each."""
     name = str(config.task)
     split = config.split or "validation"
-    whole, tasks, lengths = _registered(config, processor, options)
+    whole, tasks, lengths = _find_in_registry(config, processor, options)
     target = whole.output_features["targets"].vocabulary
-    has_text = not isinstance(target, _import()[1].PassThroughVocabulary)
+    has_text = not isinstance(target, _import_tf_and_seqio()[1].PassThroughVocabulary)
 
     def decode(tokens: Sequence[int]) -> str:
         ids = [int(token) for token in tokens]

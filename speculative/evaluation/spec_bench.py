@@ -58,8 +58,8 @@ def next_prompt(
 
 def _questions(config: EvalConfig) -> list[Row]:
     fields = ["question_id", "category", "turns", *filter(None, [config.group_by])]
-    how = ReadOptions(keep_fields=fields, keep_bad_rows=True, keep_blank_lines=True)
-    rows = read_rows([Column(str(config.input), "turns.0")], how)
+    read_options = ReadOptions(keep_fields=fields, keep_bad_rows=True, keep_blank_lines=True)
+    rows = read_rows([Column(str(config.input), "turns.0")], read_options)
     questions = [row for row in rows if row.kept or row.error or any(row.contents)]
     for row in questions:
         turns = row.kept.get("turns")
@@ -77,7 +77,10 @@ def _subtask(row: Row) -> str:
 
 
 def _limited(rows: list[Row], limit: int | None) -> list[Row]:
-    """`limit` questions of each subtask, in the file's order. MT-Bench's categories take turns."""
+    """Keeps `limit` questions of each subtask, in the file's order.
+
+    MT-Bench's questions are drawn from its categories in rotation.
+    """
     seen: collections.Counter[object] = collections.Counter()
     ranked = collections.defaultdict(list)
     for number, row in enumerate(rows):

@@ -14,7 +14,7 @@ _FIGURES = {
     "exact_match": ("Match", 1),
 }  # fmt: skip
 _MAX_GROUPS = 8  # More would not fit a page.
-_LONGEST_TITLE = 40  # Characters of a group's name, which cannot wrap.
+_MAX_TITLE_LENGTH = 40  # Characters of a group's name, which cannot wrap.
 
 
 def to_table(summary: Json, settings: Json) -> Table:
@@ -34,7 +34,7 @@ def to_table(summary: Json, settings: Json) -> Table:
     groups = summary.get("groups", {})
     blocks = []
     for group in groups if len(groups) <= _MAX_GROUPS else ():
-        title = shortened(one_line(group), _LONGEST_TITLE)
+        title = shortened(one_line(group), _MAX_TITLE_LENGTH)
         blocks.append(Block(title, rows([draft["groups"][group] for draft in drafts])))
     blocks.append(Block("Overall" if blocks else "", rows(drafts)))
     if len(drafts) > 1:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Task:
-    """The defaults describe a user's own files."""
+    """A task's data and settings. The fields' defaults are for a user's own files."""
 
     tfds: str = ""
     split: str = "validation"
@@ -34,7 +34,7 @@ class Task:
         return {"max_input_tokens": self.max_input_tokens, "max_new_tokens": self.max_new_tokens}
 
     def input_of(self, content: Any, where: str) -> Any:
-        """What the model reads for this content of the task's field."""
+        """Turns the content of the task's field into the model's input."""
         if self.words:
             if not isinstance(content, str):
                 raise Error(f"{where} is not text, which the task needs; check field.")
@@ -63,8 +63,8 @@ TASKS = {
 class Example(NamedTuple):
     prompt: "Prompt"
     references: tuple[str, ...] = ()
-    line: int | None = None  # In the input file, if there is one.
-    kept: Mapping[str, object] = {}  # Fields of its row, which its prediction repeats.
+    line: int | None = None  # Its line in the input file, if there is a file.
+    kept: Mapping[str, object] = {}  # Input fields that are copied into its prediction.
     group: str | None = None
     turns: tuple[str, ...] = ()  # The user's messages in a conversation. `prompt` holds the first.
 
