@@ -9,7 +9,7 @@ from speculative.drafters.registry import Draft
 
 
 def with_names(drafts: Sequence[Draft]) -> list[str | ExternalDraftConfig]:
-    """An object goes by its `name` or else its class, with a number if another draft has that."""
+    """Names each object by its `name`, or else its class. A repeated name gets a number."""
     names = {draft for draft in drafts if isinstance(draft, str)}
     taken = collections.Counter({"auto", "none", "self", *names})
 

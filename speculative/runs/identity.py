@@ -17,7 +17,10 @@ _CHECKPOINT_LENGTHS = ("max_length", "min_length")  # Only a generation config s
 def open_pinned(
     load: dict[str, Any], revision_of: Callable[[str], str | None]
 ) -> tuple["Target", dict[str, Any]]:
-    """For a run that may resume: also gives all of `load`'s keywords, with no moving names."""
+    """Opens the target of a resumable run, and also returns all of `load`'s keywords.
+
+    Their names and the revision are pinned, so that they mean the same when the run resumes.
+    """
     from speculative.drafters.registry import pinned_draft
     from speculative.kernels import default_dtype
     from speculative.loading.names import pinned
@@ -36,7 +39,7 @@ def open_pinned(
 def run_identity(
     load: dict[str, Any], options: Options, describe: Callable[[object], list[str]]
 ) -> dict[str, Any]:
-    """The settings as plain values. `describe` gives one for a user's own object."""
+    """The settings as plain values. `describe` converts a user's own object to one."""
     values = load | options.keywords
     del values["revision"]  # The target's fingerprint holds the revision.
     values |= {name: getattr(options.inherited, name) or None for name in _CHECKPOINT_LENGTHS}

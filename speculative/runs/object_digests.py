@@ -25,7 +25,7 @@ _Array = jax.Array | np.ndarray | np.generic
 
 
 def digests(value: object) -> dict[str, str | None]:
-    """Of the source files that it uses, and of all the data that it can reach."""
+    """Digests the source files that an object uses, and all the data that it can reach."""
     code = xxhash.xxh3_128()
     weights = xxhash.xxh3_128()
     for item in _reachable(value):
@@ -39,13 +39,13 @@ def digests(value: object) -> dict[str, str | None]:
 
 
 def own_modules(value: object) -> dict[str, Path | None]:
-    """The user's modules that it uses, each with its file. A notebook has none."""
+    """The user's modules that an object uses, each with its file. A notebook has no file."""
     modules = filter(inspect.ismodule, _reachable(value))
-    return {each.__name__: _source_of(each) for each in modules if _is_own(each.__name__)}
+    return {each.__name__: _source_of(each) for each in modules if _is_user_module(each.__name__)}
 
 
 def _reachable(value: object) -> Iterator[Any]:
-    seen: dict[int, object] = {}  # It holds each object, so that no id is used again.
+    seen: dict[int, object] = {}  # Objects stay alive here, so that no id is reused.
     pending: list[Any] = [value]
     while pending:
         item = pending.pop()
@@ -54,17 +54,17 @@ def _reachable(value: object) -> Iterator[Any]:
         elif id(item) not in seen:
             seen[id(item)] = item
             yield item
-            pending += _parts(item)
+            pending += _referents(item)
 
 
 def _source_of(item: object) -> Path | None:
-    if not (inspect.ismodule(item) and _is_own(item.__name__)):
+    if not (inspect.ismodule(item) and _is_user_module(item.__name__)):
         return None
     path = Path(getattr(item, "__file__", None) or "")
     return path.absolute() if path.is_file() else None
 
 
-def _is_own(module: str | None) -> bool:
+def _is_user_module(module: str | None) -> bool:
     return module is not None and module.partition(".")[0] not in _LIBRARIES
 
 
@@ -77,7 +77,7 @@ def _bytes_of(array: Any) -> bytes:
     return ascii(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
 
 
-def _parts(item: Any) -> Iterator[object]:
+def _referents(item: Any) -> Iterator[object]:
     if inspect.ismodule(item) or isinstance(item, Backend):  # A run may move to other hardware.
         return
     if isinstance(item, Mapping):
@@ -93,29 +93,29 @@ def _parts(item: Any) -> Iterator[object]:
     elif isinstance(item, property):
         yield item.fget
     elif isinstance(item, type):
-        if _is_own(item.__module__):
+        if _is_user_module(item.__module__):
             members = (member for name, member in vars(item).items() if name != "__slotnames__")
             yield from (sys.modules.get(item.__module__), *item.__bases__, *members)
-    elif callable(item) and hasattr(item, "__wrapped__"):  # By jax.jit, gin or staticmethod.
+    elif callable(item) and hasattr(item, "__wrapped__"):  # Set by jax.jit, gin or staticmethod.
         yield item.__wrapped__
     elif isinstance(item, types.FunctionType):
-        yield from _used_by(item) if _is_own(item.__module__) else ()
-    elif dataclasses.is_dataclass(item) and not _is_own(type(item).__module__):
+        yield from _used_by(item) if _is_user_module(item.__module__) else ()
+    elif dataclasses.is_dataclass(item) and not _is_user_module(type(item).__module__):
         yield from (getattr(item, field.name, None) for field in dataclasses.fields(item))
-    elif _is_own(type(item).__module__) or isinstance(item, types.SimpleNamespace):
+    elif _is_user_module(type(item).__module__) or isinstance(item, types.SimpleNamespace):
         yield from (type(item), item.__getstate__() or getattr(item, "__dict__", None))
     else:
         yield from jax.tree.leaves(item)
 
 
 def _used_by(function: types.FunctionType) -> Iterator[object]:
-    """Its module, and the values that it names, which may be weights that were read at import."""
+    """A function's module and the values that it names, which may be weights read at import."""
     names = sorted(_names_in(function.__code__))
     named = [function.__globals__[name] for name in names if name in function.__globals__]
     yield from (sys.modules.get(function.__module__), function.__defaults__, *named)
     yield from (cell.cell_contents for cell in function.__closure__ or ())
     for module in filter(inspect.ismodule, named):
-        if _is_own(module.__name__):
+        if _is_user_module(module.__name__):
             yield from (vars(module).get(name) for name in names)
 
 

@@ -22,7 +22,8 @@ from speculative.runs.resuming import Count, Fingerprints, Json
 
 FORMAT_VERSION = 1
 _FLAG = "output"
-_OPENING = b'{"job_format": '  # Of every line, so that even a torn line is known to be a job's.
+# Every line starts with this, so that even a torn line is recognized as a job's.
+_LINE_PREFIX = b'{"job_format": '
 
 
 class _Line(pydantic.BaseModel):
@@ -38,7 +39,7 @@ class _FirstLine(_Line):
 
 
 class OutputFile:
-    """A context manager. `count_stored` goes through the inputs in order before any `append`."""
+    """A context manager. Pass the inputs in order to `count_stored` before any `append`."""
 
     def __init__(self, location: str) -> None:
         self.name = location
@@ -63,7 +64,7 @@ class OutputFile:
 
     @property
     def manifest(self) -> Json:
-        """The job's settings and models. Before `resume`, empty for a new job."""
+        """The job's settings and models. For a new job it is empty until `resume`."""
         return self._job
 
     def revision_of(self, model: str) -> str | None:
@@ -72,23 +73,23 @@ class OutputFile:
     def resume(
         self, settings: Json, defaults: Json, models: Fingerprints, inputs: str | None
     ) -> None:
-        """Refuses a file of another job. `inputs` is their fingerprint, which a pipe lacks."""
+        """Refuses another job's file. `inputs` is the inputs' fingerprint, or None for a pipe."""
         if self._is_empty:
             self._job = {"settings": settings, "models": models, "inputs": inputs}
             return
         resuming.require_models(self.name, self._job.get("models", {}), models, _FLAG)
         resuming.require_settings(self.name, self._job["settings"], settings, defaults, _FLAG)
         if inputs and self._job.get("inputs") not in (None, inputs):
-            raise self._other_inputs("their digest differs")
+            raise self._other_inputs_error("their digest differs")
 
     def count_stored(self, rows: Sequence[Row]) -> int:
-        """How many of these next rows have their line already. Another input's line is refused."""
+        """Counts the rows that already have a line. A line from a different input is refused."""
 
         def count() -> int:
             pairs = list(zip(rows, self._stored, strict=False))
             for row, stored in pairs:
                 if (stored["line"], stored["input_hash"]) != (row.line, _hash(row)):
-                    raise self._other_inputs(f"they differ at line {row.line} of the input")
+                    raise self._other_inputs_error(f"they differ at line {row.line} of the input")
                 self._note_error(stored)
             return len(pairs)
 
@@ -110,14 +111,14 @@ class OutputFile:
         resuming.in_writer(write)
 
     def finish(self) -> tuple[int, str]:
-        """After the last input: how many of all the lines hold an error, and the first error."""
+        """Returns the number of lines with an error, and the first error. Call it last."""
         if resuming.in_writer(lambda: next(self._stored, None) is not None):
-            raise self._other_inputs("it has more rows")
+            raise self._other_inputs_error("it has more rows")
         if self._is_empty:  # No inputs give an empty file.
             self.append([])
         return resuming.in_writer(lambda: (self._errors, self._first_error))
 
-    def _other_inputs(self, detail: str) -> Error:
+    def _other_inputs_error(self, detail: str) -> Error:
         return Error(
             f"{self.name} holds the results of other inputs ({detail}); restore the input, or name "
             "another output."
@@ -134,8 +135,8 @@ class OutputFile:
     def _read(self) -> Iterator[Json]:
         number = 0
         for number, line in enumerate(self._log.open(), 1):
-            if number == 1 and not line.startswith(_OPENING):
-                raise self._foreign()
+            if number == 1 and not line.startswith(_LINE_PREFIX):
+                raise self._not_a_job_error()
             where = f"Line {number} of {self.name}"
             fields = resuming.parse(where, line, dict, _FLAG)
             if fields.get("job_format") != FORMAT_VERSION:
@@ -144,11 +145,11 @@ class OutputFile:
                     "another output."
                 )
             yield resuming.validate(where, fields, _Line if number > 1 else _FirstLine, _FLAG)
-        if not _OPENING.startswith(self._log.torn_line[: len(_OPENING)]):
+        if not _LINE_PREFIX.startswith(self._log.torn_line[: len(_LINE_PREFIX)]):
             where = f"Line {number + 1} of {self.name}"
-            raise resuming.damaged(where, flag=_FLAG) if number else self._foreign()
+            raise resuming.damaged(where, flag=_FLAG) if number else self._not_a_job_error()
 
-    def _foreign(self) -> Error:
+    def _not_a_job_error(self) -> Error:
         return Error(f"{self.name} is not a job's output, and is left as it is; name another file.")
 
     def _note_error(self, line: Json) -> None:

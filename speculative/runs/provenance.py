@@ -29,12 +29,12 @@ def of_drafts(drafts: Sequence[DraftConfig] | None) -> Fingerprints:
 
 
 def of_objects(settings: Json, without: Collection[str] = ()) -> Fingerprints:
-    """The user's own drafters, verifier and processors, which gin's lines only name."""
+    """Fingerprints the user's own drafters, verifier and processors, which gin only names."""
     return {label: digests(value) for label, value in _own_objects(settings, without).items()}
 
 
 def code_of(settings: Json) -> dict[str, str | None]:
-    """Where each module of those objects is."""
+    """The file of each module that the user's own objects use."""
     modules = own_modules(list(_own_objects(settings).values()))
     return {name: str(path) if path else None for name, path in modules.items()}
 

@@ -1,4 +1,4 @@
-"""Writes settings as a gin config that gives them again from any folder, own objects included.
+"""Writes a gin config that reproduces a call from any folder, with the user's own objects.
 
 An object that gin made is written as gin's lines. One from Python is pickled beside the config.
 """
@@ -22,7 +22,7 @@ Calls = dict[str, dict[str, Any]]  # Keywords, by the name of the call that take
 _IMPORT_PATHS = re.compile(r"^IMPORT_PATHS = (.*)$", re.MULTILINE)
 _IMPORT = re.compile(r"(?:import|from) ([\w.]+)")
 _OUR_BINDING = re.compile(r"(speculative\.)?(load|generate|evaluate)\.")
-_STRING = re.compile(r"'[^'\\]*[./][^'\\]*'")  # One that may be a path, as gin prints it.
+_STRING = re.compile(r"'[^'\\]*[./][^'\\]*'")  # A string in gin's output that may be a path.
 _NEVER_LISTED = {"speculative", "__main__", *sys.stdlib_module_names}
 _PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 _MAY_BE_OBJECTS = ("draft", "verifier", "processors", "metric")
@@ -37,17 +37,17 @@ class Origin:
 
     @property
     def own_lines(self) -> list[str]:
-        """With absolute paths, and without the bindings of `load`, `generate` and `evaluate`."""
+        """The lines, with absolute paths and no bindings of `load`, `generate` or `evaluate`."""
         return [_STRING.sub(_absolute, line) for line in self.lines if not _OUR_BINDING.match(line)]
 
     def describe(self, value: Any) -> list[str]:
-        """For a run's settings. A replay of the run describes its objects alike."""
+        """Describes an object for run.json. A replay of the run gives the same description."""
         objects = value if type(value) in (list, tuple) else [value]
         names = [self.references.get(id(each)) or _qualified_name(each) for each in objects]
         return [*self.own_lines, *names]
 
     def as_typed(self, _: object) -> list[str]:
-        """How jobs describe every object, as did the runs of earlier releases."""
+        """Describes any object by gin's unchanged lines, as jobs and older runs record it."""
         return [*self.lines]
 
 
@@ -60,17 +60,17 @@ def is_literal(value: Any) -> bool:
 
 
 def to_gin(calls: Calls, origin: Origin, prefix: str) -> tuple[str, dict[str, bytes]]:
-    """The config, and the pickles that it expects, each at `prefix` followed by its name."""
+    """The config, and its pickles by name. It expects each pickle at `prefix` plus the name."""
     from speculative.runs.object_digests import own_modules
 
     pickles: dict[str, bytes] = {}
     modules: list[str] = []
 
-    def written(value: Any) -> str:
+    def gin_value(value: Any) -> str:
         if is_literal(value):
             return repr(value)
         if type(value) in (list, tuple) and id(value) not in origin.references:
-            return f"[{', '.join(map(written, value))}]"
+            return f"[{', '.join(map(gin_value, value))}]"
         modules.extend(used := own_modules(value))
         if id(value) in origin.references:
             return origin.references[id(value)]
@@ -81,7 +81,7 @@ def to_gin(calls: Calls, origin: Origin, prefix: str) -> tuple[str, dict[str, by
             path = prefix + name
         return repr({"object": _qualified_name(value), "pickle": path})
 
-    bindings = [f"{call}.{k} = {written(v)}" for call in calls for k, v in calls[call].items()]
+    bindings = [f"{call}.{k} = {gin_value(v)}" for call in calls for k, v in calls[call].items()]
     own_lines = [] if is_literal(calls) else origin.own_lines
     modules += [match[1] for line in own_lines if (match := _IMPORT.match(line))]
     paths = [f"IMPORT_PATHS = {found!r}"] if (found := _import_paths(modules)) else []
@@ -90,23 +90,23 @@ def to_gin(calls: Calls, origin: Origin, prefix: str) -> tuple[str, dict[str, by
 
 @contextlib.contextmanager
 def importing() -> Iterator[None]:
-    """Afterwards the paths that configs added come last, where they cannot hide a library."""
-    usual = [*sys.path]
+    """On exit, moves the paths that configs added to the end, where they cannot hide a library."""
+    original_path = [*sys.path]
     try:
         yield
     finally:
-        sys.path[:] = dict.fromkeys([*usual, *sys.path])
+        sys.path[:] = dict.fromkeys([*original_path, *sys.path])
 
 
 def add_import_paths(config: str) -> str:
-    """Puts a config's IMPORT_PATHS first in `sys.path`, and gives it without that line."""
+    """Puts a config's IMPORT_PATHS first in `sys.path`, and returns the config without them."""
     for match in _IMPORT_PATHS.finditer(config):
         sys.path[:0] = map(os.fspath, ast.literal_eval(match[1].strip()))
     return _IMPORT_PATHS.sub("", config)
 
 
 def with_stored_objects(calls: Calls) -> Calls:
-    """Replaces each mention of a pickle that `to_gin` wrote by its object."""
+    """Replaces each reference to a pickle that `to_gin` wrote with the unpickled object."""
     return {
         call: {k: _restored(v, f"{call}.{k}") if k in _MAY_BE_OBJECTS else v for k, v in of.items()}
         for call, of in calls.items()

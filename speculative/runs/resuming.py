@@ -1,7 +1,7 @@
 """What run folders and output files share: the checks that stored work belongs to this command.
 
-With several processes, only process 0 touches what is stored. In a message, `flag` is the flag that
-named the place.
+With several processes, only process 0 reads or writes stored work. A parameter `flag` is the flag
+that named the folder or the file, for error messages.
 """
 
 import functools
@@ -39,25 +39,29 @@ def revision_of(manifest: Json, model: str) -> str | None:
 
 
 def input_version(manifest: Json) -> int:
-    """Work that is resumed reads its inputs as it did when it began."""
+    """Resumed work reads its inputs by the rules that it began with."""
     version = manifest["settings"].get("input_version") if manifest else INPUT_VERSION
     return 1 if version is None else INPUT_VERSION
 
 
 def input_setting(version: int) -> Json:
-    """How a run or a job records its version. Version 1 recorded none."""
+    """The setting that records the input version. Version 1 had no such setting."""
     return {"input_version": version} if version > 1 else {}
 
 
 def kept_defaults(manifest: Json) -> Json:
-    """Work that is resumed keeps its search, which for every checkpoint was once T5X's."""
+    """Resumed work keeps its beam search. Work that recorded none used T5X's."""
     return {"beam_search": manifest["settings"].get("beam_search", "t5x")} if manifest else {}
 
 
 def require_settings(
     place: object, stored: Json, settings: Json, defaults: Json, flag: str = "output_dir"
 ) -> None:
-    """A setting that is newer than the stored work must have its value in `defaults` or be None."""
+    """Refuses settings that differ from the stored ones.
+
+    A setting that the stored work predates must have its value in `defaults`, or None if it has
+    none there.
+    """
     settings, defaults = json.loads(json.dumps([settings, defaults]))
     earlier = {name: defaults.get(name) for name in settings} | stored
     for name, before in earlier.items():

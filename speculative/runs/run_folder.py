@@ -17,18 +17,20 @@ FORMAT_VERSION = 2
 # Format 3 adds several drafts. A run of one stays in format 2, which earlier releases can read.
 COMPARISON_FORMAT = 3
 _MANIFEST = "run.json"
-_ELSEWHERE = "name another output_dir."
+_REMEDY = "name another output_dir."
 
 
 class RunFolder:
-    """A context manager. Nothing is stored until there is work to keep, so that a mistyped command
-    leaves the folder free."""
+    """A context manager.
+
+    Nothing is stored until there is work to keep, so a mistyped command leaves the folder free.
+    """
 
     def __init__(self, location: str, log: str) -> None:
         self.folder = Folder(location)
         self.is_writer = resuming.is_writer()
         self.manifest: Json = {}  # The content of run.json, as this run will leave it.
-        self._busy = Error(f"Another run is writing to {self.folder}; wait for it, or {_ELSEWHERE}")
+        self._busy = Error(f"Another run is writing to {self.folder}; wait for it, or {_REMEDY}")
         self._log_name, self._log = log, log_in(self.folder, log, ".lock", self._busy)
         self._stored_manifest: Version | None = None
         self._manifest_has_changed = False
@@ -57,13 +59,13 @@ class RunFolder:
         stored, records = in_writer(lambda: self._open(record_schema))
         self.manifest = stored or {"format": FORMAT_VERSION, "settings": settings, "models": {}}
         self._manifest_has_changed = not stored
-        self.require_models(models)  # First, since another tokenizer also changes the examples.
+        self.require_models(models)  # Checked first, since a new tokenizer changes the examples.
         resuming.require_settings(self.folder, self.manifest["settings"], settings, defaults)
         if self.manifest.get("unverified"):
             logger.warning(
                 "%s was begun by a release that kept no fingerprints, so it cannot be checked that "
                 "the models are still the same. If they may have changed, %s",
-                self.folder, _ELSEWHERE,
+                self.folder, _REMEDY,
             )  # fmt: skip
         return records
 
@@ -102,7 +104,7 @@ class RunFolder:
         if not (manifest := self._parse_manifest(self._stored_manifest.content)):
             for name in (self._log_name, "config.gin", "metrics.json", "metrics.md", "metrics.tex"):
                 if lines or self.folder.read(name) is not None:
-                    raise Error(f"{self.folder} has another program's {name}; {_ELSEWHERE}")
+                    raise Error(f"{self.folder} has another program's {name}; {_REMEDY}")
         return manifest, [
             parse(f"Line {number} of {self.folder}/{self._log_name}", line, record_schema)
             for number, line in enumerate(lines, 1)
@@ -116,7 +118,7 @@ class RunFolder:
         if manifest.get("format") not in (1, FORMAT_VERSION, COMPARISON_FORMAT):
             raise Error(
                 f"{path} is not in run format 1 to {COMPARISON_FORMAT}; upgrade speculative, or "
-                f"{_ELSEWHERE}"
+                f"{_REMEDY}"
             )
         resuming.validate(path, manifest, resuming.Manifest)
         return migration.migrate_manifest(manifest)
