@@ -1,6 +1,6 @@
 """The measurements behind the tables and figures.
 
-Each is made in pieces. A piece is logged when it is done, and never measured again.
+Each measurement is made in pieces. A finished piece is logged, and never measured again.
 """
 
 import dataclasses
@@ -61,7 +61,7 @@ class Speed(NamedTuple):
 
 
 class Experiments:
-    """Tasks and drafts go by the paper's names."""
+    """Measures what the tables and figures ask for. Tasks and drafts have the paper's names."""
 
     def __init__(
         self, loader: Loader, folder: RunFolder, records: list[Json], planned: set[Measurement]
@@ -70,7 +70,7 @@ class Experiments:
         self._loader = loader
         self._folder = folder
         self._log = {record["key"]: record["value"] for record in records}
-        # Part of each key, so that other data is measured anew.
+        # A log key holds its data's fingerprint, so that changed data is measured again.
         self._fingerprints = {m.task: loader.dataset(m.task).fingerprint for m in sorted(planned)}
         self._time_left = progress.TimeLeft(sum(measurement.work for measurement in planned))
         self._overlaps = functools.cache(self._measure_overlaps)
@@ -89,7 +89,7 @@ class Experiments:
         return intervals.estimate(rows, intervals.ratio), sum(positions for _, positions in rows)
 
     def _measure_overlaps(self, task: str) -> list[Sequence[Overlap]]:
-        """By prompt, then by temperature. One decode serves every draft and lenience."""
+        """Overlaps by prompt, then by temperature. One decode serves all drafts and leniences."""
         prompts = self._loader.prompts(task)
         drafts = self.scale.drafts_with_ngrams(task)
         generators = functools.cache(lambda: self._loader.generators_with_ngrams(task))
@@ -104,26 +104,26 @@ class Experiments:
             batches = (measure_overlaps(generators(), piece, o, LENIENCES) for o in samplings)
             return list(zip(*map(itertools.chain.from_iterable, batches), strict=True))
 
-        def done(rows: list[Sequence[Overlap]]) -> float:
+        def fraction_done(rows: list[Sequence[Overlap]]) -> float:
             """The measurement ends when each temperature has its tokens, or no prompt is left."""
             tokens = (sum(row[t][1] for row in rows) for t in TEMPERATURES)
             return min(1, max(min(tokens) / self.scale.alpha_tokens, len(rows) / len(prompts)))
 
-        while done(rows) < 1:
+        while fraction_done(rows) < 1:
             piece = prompts[len(rows) : len(rows) + _PROMPTS_PER_PIECE]
             rows += self._logged(
                 Measurement("alpha", task),
                 f"{len(rows)}{models}",
                 _list_of(len(piece), row_schema),
                 functools.partial(measure, piece),
-                share=lambda new: done(rows + new) - done(rows),  # noqa: B023
+                share=lambda new: fraction_done(rows + new) - fraction_done(rows),  # noqa: B023
             )
         return rows
 
     def methods(self, temperature: int) -> list[tuple[str, Method, Speed]]:
         """Each draft is timed in pieces of its own, so that a later run can add another."""
         measurement = Measurement("methods", "EnDe", temperature)
-        groups = {}  # By the end of their pieces' keys.
+        groups = {}  # The methods, by the suffix of their log keys.
         for draft in self.scale.drafts_beyond:
             methods = self._loader.methods(draft, temperature)
             groups[f" {draft} {list(methods)}"] = methods
@@ -159,8 +159,8 @@ class Experiments:
             generators = self._loader.generators(task, [each.draft for each in methods.values()])
             variants = {_PLAIN: (generators[0], _options(task, temperature))}
             for generator, (name, method) in zip(generators, methods.items(), strict=True):
-                how = method.gamma, method.verifier, method.draft_nodes
-                variants[name] = generator, _options(task, temperature, *how)
+                drafting = method.gamma, method.verifier, method.draft_nodes
+                variants[name] = generator, _options(task, temperature, *drafting)
             timings = benchmark.time_interleaved(variants, [prompt])
             return {name: [getattr(run, f) for f in fields] for name, run in timings.items()}
 
@@ -184,7 +184,7 @@ class Experiments:
         return {name: speed(name) for name in methods}
 
     def _measure_costs(self, task: str) -> dict[str, Json]:
-        """By draft, for an input of median length: the time of each part, and the calls."""
+        """For each draft, the time of each part and the number of calls, on a median input."""
         drafts = self.scale.drafts_of(task)
 
         def measure() -> dict[str, Json]:
@@ -241,7 +241,7 @@ class Experiments:
     ) -> T:
         """The piece's value from the log, or else from `measure`.
 
-        `share` says how much of the measurement that value completes.
+        `share` gives the fraction of the whole measurement that this value completes.
         """
         key = self._key(measurement, piece)
         kind, task, _ = measurement
@@ -274,7 +274,7 @@ def _object_of(fields: Mapping[str, Any]) -> Any:
 def _options(
     task: str, temperature: int, gamma: int | str = 0, verifier: str = "token", draft_nodes: int = 0
 ) -> Options:
-    """The paper's settings alone: a checkpoint's generation config is never read."""
+    """Only the paper's settings apply: a checkpoint's generation config is never read."""
     limit = tasks.TASKS[TASKS[task]].max_new_tokens if task in TASKS else setting.DIALOG_TOKENS
     return Options(
         temperature=temperature, gamma=gamma, verifier=verifier, draft_nodes=draft_nodes,

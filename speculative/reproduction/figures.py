@@ -139,7 +139,7 @@ def figure5(experiments: "Experiments") -> Figure:
         widths = np.array([1000 * seconds for _, seconds in parts])
         colours = [_PART_COLOURS[name] for name, _ in parts]
         label = f"γ = {gamma}" if gamma else "plain"
-        edges = [0 if name == "draft step" else 0.3 for name, _ in parts]  # An edge would hide it.
+        edges = [0 if name == "draft step" else 0.3 for name, _ in parts]  # Too thin for an edge.
         axes.barh(
             label, widths, left=widths.cumsum() - widths, color=colours, ec="white", linewidth=edges
         )

@@ -12,7 +12,7 @@ from speculative.reproduction.setting import DIALOG, ITEMS
 Row = dict[str, str]
 
 PAPER = "Leviathan et al."
-_PAPER_TARGET = "T5-XXL"  # Of the tables that name none.
+_PAPER_TARGET = "T5-XXL"  # For the paper's tables that name no target.
 
 _HEADERS = {
     "task": "Task", "method": "Method", "draft": DRAFT, "verifier": "Verifier",
@@ -21,31 +21,31 @@ _HEADERS = {
     "empirical": "Measured", "operations": "Operations", "tokens_per_call": "τ",
     "speed": "Speed-up",
 }  # fmt: skip
-_TEXTS = ("Task", "Method", DRAFT, "Verifier")
+_TEXT_HEADERS = ("Task", "Method", DRAFT, "Verifier")
 _SETTINGS = ("task", "draft", "temperature", "lenience", "gamma")  # Shared with the paper's row.
-_FACTORS = ("expected", "expected_with_v", "empirical", "operations", "speed")
-_ACROSS = {"table3": "temperature", "table5": "lenience"}  # Each value gets a column of α.
+_RATIO_FIELDS = ("expected", "expected_with_v", "empirical", "operations", "speed")
+_PIVOT_FIELDS = {"table3": "temperature", "table5": "lenience"}  # Each value gets a column of α.
 
 
 def arrange(name: str, content: str) -> Table:
     """`content` is the item's CSV, perhaps from an earlier release."""
     stored = list(csv.DictReader(io.StringIO(content, newline=""), restval=""))
-    ours = _ours(stored)
-    papers = [_papers(row) for row in stored if "paper_alpha" in row]
+    ours = _our_rows(stored)
+    papers = [_paper_row(row) for row in stored if "paper_alpha" in row]
     notes = [*_targets("Our", ours), *_targets("The paper's", papers), *_notes(ours)]
-    across = _ACROSS.get(name)
+    pivot = _PIVOT_FIELDS.get(name)
     fields = [field for field in _HEADERS if any(row.get(field) for row in ours + papers)]
     if name == "table1":  # α is given there, and not measured.
         fields.sort(key=lambda field: field != "alpha")
-    blocks = [[_cells(row, fields, across) for row in rows] for rows in (ours, papers)]
+    blocks = [[_cells(row, fields, pivot) for row in rows] for rows in (ours, papers)]
     headers = list(dict.fromkeys(header for rows in blocks for row in rows for header in row))
-    columns = [Column(header, header not in _TEXTS) for header in headers]
+    columns = [Column(header, header not in _TEXT_HEADERS) for header in headers]
 
     def block(title: str, rows: list[dict[str, Cell]]) -> Block:
         merged: dict[object, dict[str, Cell]] = {}
         for number, row in enumerate(rows):
-            key = tuple(cell for header, cell in row.items() if header in _TEXTS)
-            merged.setdefault(key if across else number, {}).update(row)
+            key = tuple(cell for header, cell in row.items() if header in _TEXT_HEADERS)
+            merged.setdefault(key if pivot else number, {}).update(row)
         cells = [[row.get(header, Cell("")) for header in headers] for row in merged.values()]
         return Block(title, cells, is_cited=title == PAPER)
 
@@ -54,8 +54,8 @@ def arrange(name: str, content: str) -> Table:
     return Table(ITEMS[name].caption, " ".join(notes), columns, filled)
 
 
-def _ours(stored: Sequence[Row]) -> list[Row]:
-    if stored and "measured_on" not in stored[0]:  # From the formulas alone.
+def _our_rows(stored: Sequence[Row]) -> list[Row]:
+    if stored and "measured_on" not in stored[0]:  # Such a table comes from the formulas alone.
         return list(stored)
     measured = [(row, models) for row in stored if all(models := _models(row))]
     short = short_names({name for _, models in measured for name in models})
@@ -74,21 +74,23 @@ def _models(row: Row) -> tuple[str, str]:
     return target, draft
 
 
-def _papers(row: Row) -> Row:
+def _paper_row(row: Row) -> Row:
     figures = {f.removeprefix("paper_"): row[f] for f in row if f and f.startswith("paper_")}
     return {"target": _PAPER_TARGET} | {f: row[f] for f in _SETTINGS if f in row} | figures
 
 
-def _cells(row: Row, fields: Sequence[str], across: str | None) -> dict[str, Cell]:
-    """By header."""
+def _cells(row: Row, fields: Sequence[str], pivot: str | None) -> dict[str, Cell]:
+    """A row's cells, by their column's header."""
     cells = {}
     for field in fields:
         header = _HEADERS[field]
         text = one_line(row.get(field, ""))
-        if across and field == "alpha":
-            header = f"α ({_HEADERS[across]} = {float(row[across]):g})"
-        if field != across:
-            cells[header] = Cell(text + "×" * bool(text and field in _FACTORS), _margin(row, field))
+        if pivot and field == "alpha":
+            header = f"α ({_HEADERS[pivot]} = {float(row[pivot]):g})"
+        if field != pivot:
+            cells[header] = Cell(
+                text + "×" * bool(text and field in _RATIO_FIELDS), _margin(row, field)
+            )
     return cells
 
 
@@ -112,7 +114,7 @@ def _targets(whose: str, rows: Sequence[Row]) -> list[str]:
 
 
 def _notes(ours: Sequence[Row]) -> list[str]:
-    """What many rows would repeat."""
+    """The caption's notes, which hold what many rows would otherwise repeat."""
 
     def distinct(*fields: str) -> list[tuple[str, ...]]:
         values = (tuple(one_line(row.get(field, "")) for field in fields) for row in ours)

@@ -87,7 +87,7 @@ class Loader:
         return found
 
     def methods(self, draft: str, temperature: int) -> dict[str, Method]:
-        """Those of METHODS that suit one of `Scale.drafts_beyond`."""
+        """The entries of METHODS that apply to a draft from `Scale.drafts_beyond`."""
         configs = draft_configs(self._draft(draft), self._target(self.scale.target))
         is_model = bool(configs and configs[0].beam_draft is configs[0])
         is_head = bool(configs and isinstance(configs[0], HeadDraftConfig))
@@ -96,7 +96,7 @@ class Loader:
         suits = {
             "adaptive γ": draft != "self",
             "tree": is_named and (is_model or is_head),
-            "cascade": is_model and draft not in ("self", *self._own),  # It is made by name.
+            "cascade": is_model and draft not in ("self", *self._own),  # A cascade needs names.
             "self-draft": draft == "self",
         }
         return {
@@ -117,7 +117,7 @@ class Loader:
         return [self._loaded[key][names.index(draft)] for draft in drafts]
 
     def generators_with_ngrams(self, task: str) -> list[Generator]:
-        """In the order of `Scale.drafts_with_ngrams`."""
+        """A generator for each of `Scale.drafts_with_ngrams`, in that order."""
         models = self.generators(task)
         if task == DIALOG:
             return models

@@ -33,18 +33,18 @@ def published(table: str) -> list[dict[str, str]]:
 
 
 def chat_prompts() -> list[str]:
-    """Model-written."""
+    """The prompts for the dialog task, which a model wrote."""
     lines = (_HERE / "chat_prompts.txt").read_text("utf-8").splitlines()
     return [line for line in lines if not line.startswith("#")]
 
 
-# Rough shares of the laptop scale's time, for the estimate of the time left.
+# Each measurement's rough share of the time at the laptop scale, to estimate the time left.
 _WORK = {
     "alpha": {"EnDe": 15, "CNNDM": 60, "lm1b": 6, DIALOG: 25},
     "speed": {"EnDe": 5, "CNNDM": 6},
     "methods": {"EnDe": 7},
 }
-_LITTLE_WORK = 2
+_DEFAULT_WORK = 2
 
 
 class Measurement(NamedTuple):
@@ -54,7 +54,7 @@ class Measurement(NamedTuple):
 
     @property
     def work(self) -> float:
-        return _WORK.get(self.kind, {}).get(self.task, _LITTLE_WORK)
+        return _WORK.get(self.kind, {}).get(self.task, _DEFAULT_WORK)
 
 
 class Item(NamedTuple):
@@ -63,13 +63,18 @@ class Item(NamedTuple):
     measurements: tuple[Measurement, ...] = ()
 
 
-def _each(kind: str, *tasks: str, temperatures: tuple[int, ...] = (0,)) -> tuple[Measurement, ...]:
+def _measurements(
+    kind: str, *tasks: str, temperatures: tuple[int, ...] = (0,)
+) -> tuple[Measurement, ...]:
     return tuple(
         Measurement(kind, task, temperature) for task in tasks for temperature in temperatures
     )
 
 
-_TIMED = _each("alpha", "EnDe", "CNNDM") + _each("speed", "EnDe", "CNNDM", temperatures=(0, 1))
+_TIMED = (
+    *_measurements("alpha", "EnDe", "CNNDM"),
+    *_measurements("speed", "EnDe", "CNNDM", temperatures=(0, 1)),
+)
 
 # Cheapest first. Each is made by the function of its name in `tables` or `figures`.
 ITEMS = {
@@ -80,15 +85,17 @@ ITEMS = {
     "figure1": Item(
         "Figure 1",
         "A sample at temperature 1 from the decoder-only pair, with γ = 7.",
-        _each("trace", "lm1b", temperatures=(1,)),
+        _measurements("trace", "lm1b", temperatures=(1,)),
     ),
     "figure5": Item(
         "Figure 5",
         "One translation's timeline with the smallest draft, from measured costs.",
-        _each("costs", "EnDe"),
+        _measurements("costs", "EnDe"),
     ),
     "table5": Item(
-        "Table 5", "α by lenience l: English to German at temperature 1.", _each("alpha", "EnDe")
+        "Table 5",
+        "α by lenience l: English to German at temperature 1.",
+        _measurements("alpha", "EnDe"),
     ),
     "table2": Item(
         "Table 2",
@@ -101,19 +108,19 @@ ITEMS = {
         "Expected against measured speed-up at temperature T. A draft step costs c steps of the "
         "target. Scoring γ + 1 tokens costs v, where the paper takes v = 1. Neither expectation "
         "counts the encoders.",
-        _TIMED + _each("costs", "EnDe", "CNNDM"),
+        _TIMED + _measurements("costs", "EnDe", "CNNDM"),
     ),
     "beyond": Item(
         "Beyond the paper",
         "Later methods beside Algorithm 1: English to German at temperature T, batch size 1, "
         "encoders included. Each gives exactly the target's distribution. τ is the number of "
         "tokens for each call of the target.",
-        _each("methods", "EnDe", temperatures=(0, 1)),
+        _measurements("methods", "EnDe", temperatures=(0, 1)),
     ),
     "table3": Item(
         "Table 3",
         "α for each task, draft and temperature T.",
-        _each("alpha", "EnDe", "CNNDM", "lm1b", "dialog"),
+        _measurements("alpha", "EnDe", "CNNDM", "lm1b", "dialog"),
     ),
 }
 
@@ -144,7 +151,7 @@ METHODS = {
 class Scale:
     target: str
     draft: tuple[str, ...]  # Stand-ins for DRAFTS, in order.
-    own_drafts: tuple[str, ...] = ()  # Those that the user named, of any kind and number.
+    own_drafts: tuple[str, ...] = ()  # The drafts that the user named, of any kind and number.
     lm_target: str = "openai-community/gpt2"
     lm_draft: str = "distilbert/distilgpt2"
     chat_target: str = "HuggingFaceTB/SmolLM2-1.7B-Instruct"  # `none` leaves its rows out.

@@ -22,7 +22,7 @@ def table1(experiments: None) -> list[Row]:
             "speed": f"{theory.speedup(alpha, gamma):.2f}",
         }
 
-    return [row(float(theirs["alpha"]), int(theirs["gamma"])) for theirs in published("table1")]
+    return [row(float(paper["alpha"]), int(paper["gamma"])) for paper in published("table1")]
 
 
 def table2(experiments: "Experiments") -> list[Row]:
@@ -32,11 +32,13 @@ def table2(experiments: "Experiments") -> list[Row]:
             _alpha(experiments, row) | _columns("speed", speedup, ".2f") | {"inputs": str(inputs)}
         )
 
-    return _beside("table2", experiments, ours, ("alpha", "speed"))
+    return _beside_paper("table2", experiments, ours, ("alpha", "speed"))
 
 
 def table3(experiments: "Experiments") -> list[Row]:
-    return _beside("table3", experiments, lambda row: _alpha(experiments, row), ("target", "alpha"))
+    return _beside_paper(
+        "table3", experiments, lambda row: _alpha(experiments, row), ("target", "alpha")
+    )
 
 
 def table4(experiments: "Experiments") -> list[Row]:
@@ -59,12 +61,14 @@ def table4(experiments: "Experiments") -> list[Row]:
             "inputs": str(inputs),
         }
 
-    return _beside("table4", experiments, ours, ("alpha", "c", "expected", "empirical"))
+    return _beside_paper("table4", experiments, ours, ("alpha", "c", "expected", "empirical"))
 
 
 def table5(experiments: "Experiments") -> list[Row]:
     fixed = {"task": "EnDe", "temperature": "1"}
-    return _beside("table5", experiments, lambda row: _alpha(experiments, row | fixed), ("alpha",))
+    return _beside_paper(
+        "table5", experiments, lambda row: _alpha(experiments, row | fixed), ("alpha",)
+    )
 
 
 def beyond(experiments: "Experiments") -> list[Row]:
@@ -105,10 +109,13 @@ def _columns(name: str, estimate: Estimate, spec: str) -> Row:
     return {column: "" if value is None else format(value, spec) for column, value in columns}
 
 
-def _beside(
-    table: str, experiments: "Experiments", ours: Callable[[Row], Row], theirs: tuple[str, ...]
+def _beside_paper(
+    table: str,
+    experiments: "Experiments",
+    ours: Callable[[Row], Row],
+    paper_columns: tuple[str, ...],
 ) -> list[Row]:
-    """Our results beside the paper's, in its columns `theirs`. Its other columns identify a row."""
+    """Puts our results beside the paper's `paper_columns`. The other columns identify a row."""
 
     def beside(row: Row) -> Row:
         task = row.get("task", "EnDe")
@@ -118,9 +125,9 @@ def _beside(
         if task == DIALOG:
             models = f"stand-ins, on model-written prompts: {models}"
         return (
-            {name: value for name, value in row.items() if name not in theirs}
+            {name: value for name, value in row.items() if name not in paper_columns}
             | (ours(row) if draft else {})
-            | {f"paper_{name}": row[name] for name in theirs}
+            | {f"paper_{name}": row[name] for name in paper_columns}
             | {"measured_on": models if draft else "not run: the paper's alone"}
             | {"our_target": target if draft else "", "our_draft": draft or ""}
         )
