@@ -1,1 +1,1 @@
-"""Measures and estimates speed: α and c, `tune` and `plan`."""
+"""Measures and estimates speed for `tune`, `plan` and `evaluate`, and writes their tables."""

@@ -66,7 +66,7 @@ def alpha_rows(
     options: Options,
     longest_output: int,
 ) -> list[list[tuple[float, int]]]:
-    """By generator, then by prompt: Σ min(p, q) over the same output, and its number of terms.
+    """By generator, then by prompt: Σ min(p, q) over one output, and the number of positions.
 
     `OverlapDecoder`'s buffers cannot grow, so they are sized from the longest output seen, and not
     from a length limit that may be huge.

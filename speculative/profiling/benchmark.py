@@ -13,7 +13,7 @@ from speculative.options import Options
 Key = TypeVar("Key")
 T = TypeVar("T")
 
-_MOST_RUNS = 8  # Each may meet new programs, as `auto` tries other strategies.
+_MAX_RUNS = 8  # Any run may compile new programs, since `auto` tries other strategies.
 
 
 class Timing(NamedTuple):
@@ -25,11 +25,11 @@ class Timing(NamedTuple):
 
 
 def warm(generator: Generator, work: Callable[[], T]) -> T:
-    """The result of timed work, from a run in which no program was new and none was compiling.
+    """Repeats timed work until a run uses no new program and none compiles. Returns its result.
 
-    A program's first run loads its kernels and touches new memory, so such work is done again.
+    A program's first run is slow, because it loads its kernels and touches new memory.
     """
-    for _ in range(_MOST_RUNS):
+    for _ in range(_MAX_RUNS):
         generator.background.finish_all()
         before = programs.first_runs(), generator.background.jobs
         result = work()

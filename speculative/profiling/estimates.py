@@ -32,7 +32,7 @@ def first_strategy(generator: Generator, prompts: Sequence[Prompt], options: Opt
 def by_part(
     cost: hlo.Cost, generator: Generator, prompts: Sequence[Prompt], options: Options
 ) -> dict[str, float]:
-    """docs/tpu.md describes the parts."""
+    """Sums `cost` over each part of the compiled programs. docs/tpu.md describes the parts."""
     batch, plain = (
         generator.first_batch(prompts, each)
         for each in (options, dataclasses.replace(options, gamma=0))
@@ -55,13 +55,13 @@ def by_part(
 def gpu_seconds(
     generator: Generator, prompts: Sequence[Prompt], options: Options
 ) -> dict[str, float]:
-    """The cost model's parts, halfway through the outputs."""
+    """The seconds of each part by the cost model, at the midpoint of the outputs."""
     strategy = first_strategy(generator, prompts, options)
     beams = options.num_beams
     rows = len(prompts) * options.samples
     length = len(prompts[0].tokens)
     cached = rows * beams * (length + prompts[0].limit(options) // 2)
-    # A large batch's target is on another back end than the generator's.
+    # A large batch runs its target on a different back end from the generator's.
     decoder: Any = generator.first_batch(prompts, options).decoder
     timing = ModelTiming.of(decoder.target)._replace(cached_tokens=cached)
     planner = Planner(generator.policy.drafts, False, timing, lambda reason: None)
@@ -81,7 +81,10 @@ def gpu_seconds(
 def tpu_seconds(
     generator: Generator, prompts: Sequence[Prompt], options: Options, chip: Chip
 ) -> dict[str, float]:
-    """Sums of cycles may be too low, so no pass is estimated as faster than reading its weights."""
+    """The seconds of each part, from the compiler's cycles.
+
+    Sums of cycles may be too low, so no pass is estimated as faster than reading its weights.
+    """
     cycles = by_part(hlo.tpu_cycles, generator, prompts, options)
     seconds = {part: count / chip.clock for part, count in cycles.items()}
     floor = bandwidth_step(generator, chip)

@@ -31,11 +31,11 @@ class Instruction(NamedTuple):
         return int(self.find(r'"known_trip_count":\{"n":"(\d+)"') or 0) or None
 
 
-Cost = Callable[[Instruction], int]  # A loop's own cost is paid on each turn.
+Cost = Callable[[Instruction], int]  # A loop's own cost is paid on each iteration.
 
 
 def tpu_cycles(instruction: Instruction) -> int:
-    """The compiler gives none for asynchronous copies, collectives, scatters and gathers."""
+    """The compiler's estimate. It has none for async copies, collectives, scatters or gathers."""
     return int(instruction.find(r'"estimated_cycles":"(\d+)"') or 0)
 
 
@@ -45,7 +45,7 @@ def gpu_launches(instruction: Instruction) -> int:
 
 
 def gpu_host_waits(instruction: Instruction) -> int:
-    """XLA:GPU reads on the host the condition of a branch, or of a loop of unknown length."""
+    """XLA:GPU copies to the host the condition of a branch, or of a loop of unknown length."""
     return instruction.opcode in ("while", "conditional") and instruction.trip_count is None
 
 
@@ -64,8 +64,8 @@ class HloModule:
         """
         loops = (each for each in self.entry if each.opcode == "while")
         loop = max(loops, key=lambda loop: len(list(self.walk([loop]))))
-        (turn,) = self._callees(loop)
-        target, draft = self.costs(cost, turn, draft_trips=gamma)
+        (iteration,) = self._callees(loop)
+        target, draft = self.costs(cost, iteration, draft_trips=gamma)
         outside = sum(self.costs(cost, [each for each in self.entry if each is not loop]))
         return target + cost(loop), draft, outside
 
@@ -79,7 +79,7 @@ class HloModule:
     ) -> tuple[int, int]:
         """The cost outside the drafter's scope, and inside it.
 
-        The trip counts apply to outermost loops of unknown length. Such loops inside run once.
+        The trip counts apply to outermost loops of unknown length. Nested ones count once.
         """
         target = draft = 0
         for instruction in computation:

@@ -28,16 +28,16 @@ class Estimate(NamedTuple):
 
 
 def resamples(size: int, count: int = _RESAMPLES) -> Iterator[np.ndarray]:
-    """Indices drawn with replacement, the same in every run. Nothing below MIN_SAMPLES."""
+    """Indices drawn with replacement, the same in every run. Yields none below MIN_SAMPLES."""
     random = np.random.default_rng(0)
     return (random.integers(size, size=size) for _ in range(count if size >= MIN_SAMPLES else 0))
 
 
 def from_resampled(value: float, resampled: Sequence[float], size: int) -> Estimate:
-    """`size` is that of each resample.
+    """The estimate with its interval. `size` is the number of rows in each resample.
 
-    The plain percentiles cover only about 90% with ten rows, so these are as far out as Student's
-    t would put the ends.
+    Plain percentiles cover only about 90% with ten rows, so the interval is widened to match
+    Student's t.
     """
     if not resampled:
         return Estimate(float(value), None)
@@ -56,9 +56,9 @@ def estimate(rows: ArrayLike, statistic: Callable[..., float]) -> Estimate:
 
 
 def difference(rows: ArrayLike, baseline: ArrayLike, statistic: Callable[..., float]) -> Estimate:
-    """The statistic of `rows` less that of `baseline`.
+    """The statistic of `rows` minus that of `baseline`.
 
-    Rows in the same place are resampled together, so that what they have in common cancels.
+    Rows with the same index are resampled together, so that the noise they share cancels.
     """
     width = np.shape(rows)[1]
     pairs = np.hstack([np.asarray(rows), np.asarray(baseline)])

@@ -11,7 +11,7 @@ from speculative.errors import one_line
 DRAFT = "Draft"  # The header over the user's names, which may have any length.
 MINUS = "\u2212"
 
-_STEP = re.compile(r"checkpoint[-_]\d+")
+_CHECKPOINT_STEP = re.compile(r"checkpoint[-_]\d+")
 _NUMBER = re.compile(rf"[+{MINUS}]?\d+(\.\d+)?×?")
 _DIGIT_SPACE, _POINT_SPACE = "\u2007", "\u2008"  # As wide as a digit, and as a point.
 
@@ -61,12 +61,12 @@ $body
 _SHORT_NAME = 12  # Characters. Up to this, a name breaks only at its hyphens.
 _LONG_WORD = 24  # Characters. A longer word of a caption may wrap.
 # The pieces between which a long name may wrap.
-_UNBROKEN = re.compile(r".{0,7}?[-_/,.+ ]|.{1,8}")
+_UNBREAKABLE_PIECE = re.compile(r".{0,7}?[-_/,.+ ]|.{1,8}")
 
 
 class Cell(NamedTuple):
     text: str
-    margin: str = ""  # Of a number's interval, after ±.
+    margin: str = ""  # The half-width of a number's interval, shown after ±.
 
 
 class Column(NamedTuple):
@@ -88,11 +88,11 @@ class Table(NamedTuple):
 
 
 def short_names(names: Collection[str]) -> dict[str, str]:
-    """The least end of each path that tells it from the others, for each level of a cascade."""
+    """Shortens each path to its shortest unique suffix. A cascade has a path for each level."""
 
     def end(path: str, depth: int) -> str:
         parts = path.rstrip("/").split("/")
-        return "/".join(parts[-depth - bool(_STEP.match(parts[-1])) :])
+        return "/".join(parts[-depth - bool(_CHECKPOINT_STEP.match(parts[-1])) :])
 
     paths = {path for name in names for path in name.split(",")}
 
@@ -171,7 +171,8 @@ def to_latex(table: Table, label: str) -> str:
         heading = rf"\multicolumn{{{span}}}{{@{{}}l}}{{\emph{{{_escape(title)}}}}} \\"
         lines += [r"\midrule", *[heading] * bool(title), *map(line, rows)]
     notes = (
-        _wrapping(word) if len(word) > _LONG_WORD else _escape(word) for word in table.notes.split()
+        _with_break_points(word) if len(word) > _LONG_WORD else _escape(word)
+        for word in table.notes.split()
     )
     return _LATEX_TABLE.substitute(
         caption=f"{_with_symbols(table.caption)} {' '.join(notes)}".strip(),
@@ -182,7 +183,7 @@ def to_latex(table: Table, label: str) -> str:
 
 
 def _aligned(table: Table) -> list[Block]:
-    """Pads each column's numbers to the same decimals, so that flush right their points line up."""
+    """Pads each column's numbers to the same decimals, so that their decimal points line up."""
 
     def padder(index: int) -> Callable[[Cell], Cell]:
         texts = (row[index].text for block in table.blocks for row in block.rows)
@@ -215,11 +216,12 @@ def _with_symbols(text: str) -> str:
 
 
 def _name(text: str) -> str:
-    return rf"\resultsName{{{_wrapping(text) if len(text) > _SHORT_NAME else _escape(text)}}}"
+    escaped = _with_break_points(text) if len(text) > _SHORT_NAME else _escape(text)
+    return rf"\resultsName{{{escaped}}}"
 
 
-def _wrapping(name: str) -> str:
-    return r"\allowbreak{}".join(map(_escape, _UNBROKEN.findall(name)))
+def _with_break_points(name: str) -> str:
+    return r"\allowbreak{}".join(map(_escape, _UNBREAKABLE_PIECE.findall(name)))
 
 
 def _escape(text: str) -> str:

@@ -73,9 +73,10 @@ def measure_costs(
             times[part].append(seconds)
     step = _warm_median(times[0])
     cost = {part: _warm_median(times[part]) / step for part in parts}
-    # The drafter's time is divided between its tokens and its block as its stated costs are.
-    stated = block_cost_of(generator.drafter)
-    share = stated / (stated + drafted * cost_of(generator.drafter)) if stated else 0.0
+    # The measured time is split between the tokens and the block, in the ratio of the costs that
+    # the drafter states.
+    block_cost = block_cost_of(generator.drafter)
+    share = block_cost / (block_cost + drafted * cost_of(generator.drafter)) if block_cost else 0.0
     v = {gamma: cost[gamma] for gamma in gammas}
     return StepCosts(step, (1 - share) * cost["draft"], v, share * drafted * cost["draft"])
 

@@ -97,7 +97,7 @@ def tune(
 def _costs(
     generator: Generator, prompts: Sequence[Prompt], options: Options, gammas: Sequence[int]
 ) -> tuple[Estimate, float, dict[int, Estimate]]:
-    """c, the cost of a block, and v for each γ of `gammas`, which ascend."""
+    """Measures c, the block cost, and v for each γ. `gammas` must be in ascending order."""
     count = intervals.MIN_SAMPLES
     rounds = [measure_costs(generator, prompts, options, gammas) for _ in range(count)]
     measured = [[costs.v[gamma] for gamma in gammas] for costs in rounds]

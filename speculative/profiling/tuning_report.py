@@ -11,7 +11,7 @@ from speculative.profiling.tuning import Trial
 
 _PANEL_INCHES = 6.4, 3.6
 _LEGEND_LINE_INCHES = 0.22
-_LONGEST_LABEL = 60  # Characters.
+_MAX_LABEL_LENGTH = 60  # Characters.
 
 
 def lines(trials: Sequence[Trial]) -> Iterator[str]:
@@ -50,7 +50,7 @@ def ranking_lines(trials: Sequence[Trial]) -> Iterator[str]:
 
 
 def write_table(trials: Sequence[Trial], path: Path) -> None:
-    """As JSON or CSV, by the file's extension."""
+    """Writes a row for each trial, as JSON or CSV according to the file's extension."""
     rows = [
         {
             "draft": trial.draft,
@@ -100,7 +100,10 @@ def write_chart(trials: Sequence[Trial], path: Path) -> None:
             (handles[curve],) = axes.plot(values, "o", color=colour)
             ends = (interval or (value, value) for value, interval in speedups)
             axes.vlines(range(len(gammas)), *zip(*ends, strict=True), color=colour)
-    labels = [f"{shortened(one_line(draft), _LONGEST_LABEL)}, {how}" for draft, how in handles]
+    labels = [
+        f"{shortened(one_line(draft), _MAX_LABEL_LENGTH)}, {verifier}"
+        for draft, verifier in handles
+    ]
     legend = figure.legend(handles.values(), labels, loc="outside lower center", frameon=False)
     for label in legend.get_texts():
         label.set_parse_math(False)  # A draft's name may hold dollar signs.
