@@ -1,1 +1,1 @@
-"""Input files, folders on a disk or in a bucket, and the disk cache."""
+"""Input files, folders on a disk or in a bucket, logs, the disk cache and progress bars."""

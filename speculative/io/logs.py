@@ -11,11 +11,11 @@ from speculative.io.storage import Folder, Version
 
 
 def _whole_lines(content: bytes | None) -> list[bytes]:
-    """Without a last line that a kill or a full disk cut short."""
+    """The file's lines, without a last one that a kill or a full disk cut short."""
     return (content or b"").split(b"\n")[:-1]
 
 
-def _joined(lines: Sequence[bytes]) -> bytes:
+def _to_bytes(lines: Sequence[bytes]) -> bytes:
     return b"".join(line + b"\n" for line in lines)
 
 
@@ -28,8 +28,8 @@ class LocalLog:
         self._path = f"{folder}/{name}"
         self._busy = busy
         self._lock = filelock.FileLock(f"{folder}/{lock}", blocking=False)
-        self._size = 0  # Of the whole lines.
-        self.torn_line = b""  # Known once the lines have been read.
+        self._size = 0  # The bytes in complete lines.
+        self.torn_line = b""  # An incomplete last line. It is set once the lines are read.
 
     def open(self) -> Iterator[bytes]:
         """The lines so far. They must all be read before `append`."""
@@ -57,15 +57,15 @@ class LocalLog:
                     self.torn_line = line
 
     def append(self, lines: Sequence[bytes]) -> None:
-        content = _joined(lines)
+        content = _to_bytes(lines)
         with self._folder.faults("write", self._name), open(self._path, "ab") as file:
-            if file.tell() != self._size + len(self.torn_line):  # By a program that took no lock.
+            if file.tell() != self._size + len(self.torn_line):  # Another writer ignored the lock.
                 raise Error(f"{self._path} was changed by another program; run the command again.")
             file.truncate(self._size)
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        self._size = self._size + len(content)
+        self._size += len(content)
         self.torn_line = b""
 
     def close(self) -> None:
@@ -87,16 +87,16 @@ class BucketLog:
         self._name = name
         self._segments = folder / f"{name}.parts"
         self._busy = busy
-        self._joined = Version(None, b"")
+        self._main_file = Version(None, b"")
         self.torn_line = b""
         self._lines: list[bytes] = []
-        self._unjoined: list[str] = []
+        self._unmerged_segments: list[str] = []
 
     def open(self) -> Iterator[bytes]:
         """The lines so far."""
-        self._joined = self._folder.version(self._name)
-        lines = _whole_lines(self._joined.content)
-        self.torn_line = (self._joined.content or b"").rpartition(b"\n")[2]
+        self._main_file = self._folder.version(self._name)
+        lines = _whole_lines(self._main_file.content)
+        self.torn_line = (self._main_file.content or b"").rpartition(b"\n")[2]
         names = sorted(filter(str.isdecimal, self._segments.names()), key=int)
         for name in names:
             if int(name) > len(lines):
@@ -107,23 +107,23 @@ class BucketLog:
             if int(name) == len(lines):  # Earlier segments are joined, but not yet deleted.
                 lines += _whole_lines(self._segments.read(name))
         self._lines = lines
-        self._unjoined = names
+        self._unmerged_segments = names
         return iter(list(lines))
 
     def append(self, lines: Sequence[bytes]) -> None:
         name = f"{len(self._lines):09}"
         free = self._segments.version(name)
-        if free.content or not self._segments.replace(name, free, _joined(lines)):
-            self._unjoined = []  # The other writer joins the segments.
+        if free.content or not self._segments.replace(name, free, _to_bytes(lines)):
+            self._unmerged_segments = []  # The other writer joins the segments.
             raise self._busy
         self._lines += lines
-        self._unjoined.append(name)
+        self._unmerged_segments.append(name)
 
     def close(self) -> None:
-        names = self._unjoined
-        self._unjoined = []
+        names = self._unmerged_segments
+        self._unmerged_segments = []
         if names:
-            if not self._folder.replace(self._name, self._joined, _joined(self._lines)):
+            if not self._folder.replace(self._name, self._main_file, _to_bytes(self._lines)):
                 raise self._busy
             self._segments.delete(names)
 

@@ -93,7 +93,7 @@ class Folder:
             self.store.write(name, content).result()
 
     def replace(self, name: str, expected: Version, content: bytes) -> Version | None:
-        """Writes only if the file is still `expected`. None if another writer came first."""
+        """Writes only if the file is still `expected`. Returns None if it has changed."""
         with self.faults("write", name):
             stamp = self.store.write(name, content, if_equal=expected.generation).result()
         if stamp.generation:

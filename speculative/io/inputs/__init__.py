@@ -42,12 +42,12 @@ class Column(NamedTuple):
 
 
 def read_rows(columns: Sequence[Column], options: ReadOptions = _DEFAULTS) -> Iterator[Row]:
-    """Several columns side by side: fields of one file, or parallel files."""
+    """Reads several columns side by side. They are fields of one file, or parallel files."""
     require_choice("quoting", options.quoting or "csv", ("csv", "none"))
     paths = list(dict.fromkeys(column.path for column in columns))
     files = [_read(path, [c.field for c in columns if c.path == path], options) for path in paths]
     first_blank = 0
-    warns = len(columns) == 1
+    should_warn = len(columns) == 1
     for rows in _zip_files(files, paths):
         cells = {path: iter(row.contents) for path, row in zip(paths, rows, strict=True)}
         row = rows[0]
@@ -58,8 +58,8 @@ def read_rows(columns: Sequence[Column], options: ReadOptions = _DEFAULTS) -> It
         if is_skipped:
             first_blank = first_blank or row.line
         # Blank lines at the end shift no output, and so get no warning unless they have an id.
-        if first_blank and warns and (not is_skipped or row.kept):
-            warns = False
+        if first_blank and should_warn and (not is_skipped or row.kept):
+            should_warn = False
             options.warn(
                 f"Line {first_blank} of {_name(paths[0])} is blank. Blank lines are skipped; "
                 "generate's --keep_blank_lines keeps its output aligned with the input."

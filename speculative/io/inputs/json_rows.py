@@ -41,7 +41,7 @@ class _Reader:
         self._fields = fields
         self._options = options
         self._line = 1  # The parser's position.
-        self._row_line = self._row_length = 0  # Of a row that is partly parsed.
+        self._row_line = self._row_length = 0  # These describe the row that is being parsed.
         self._has_list_of_texts = False
 
     def rows(self, parsed: Iterator[tuple[int, object]]) -> Iterator[Row]:
@@ -123,7 +123,7 @@ class _Reader:
         return self._row_line, builder.value
 
     def _holds_rows(self, first_item: object) -> bool:
-        """Otherwise the list is a single row: of token ids, of messages or of columns."""
+        """Whether a list holds rows. If not, it is one row of token ids, messages or columns."""
         if isinstance(first_item, dict):
             return any(self._fields) or not values.is_message(first_item)
         if isinstance(first_item, str) and not any(map(values.is_index, self._fields)):

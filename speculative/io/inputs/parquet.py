@@ -44,7 +44,7 @@ def read(file: io.BufferedReader, name: str, fields: Fields, options: ReadOption
 
 
 def _columns(names: list[str], fields: Fields, optional: list[str]) -> list[str]:
-    """The columns that hold the fields, or all, for the error message, if a field is missing."""
+    """The columns to read. If a field is missing, all are read, so that the error can list them."""
 
     def holding(field: str | None) -> list[str]:
         path = f"{(field or '').strip().casefold()}."

@@ -8,10 +8,11 @@ from typing import NamedTuple
 from speculative.errors import Error, logger, shortened
 
 MAX_LENGTH = 1_000_000  # Characters in a line, a cell or a JSON value.
-# Of the rules by which a file becomes rows and prompts. Stored work resumes under its own version.
+# The version of the rules that turn a file into rows and prompts. Stored work resumes under the
+# version that it began with.
 INPUT_VERSION = 2
 
-# Text, token ids, chat messages, or a dict of `messages` and the likes of `tools`.
+# Content is text, token ids, chat messages, or a dict with `messages` and fields such as `tools`.
 Content = str | list[int] | list[dict[str, object]] | dict[str, object]
 Fields = Sequence[str | None]  # None stands for a row's only field.
 
@@ -21,11 +22,12 @@ class Row(NamedTuple):
     contents: tuple[Content, ...]  # One for each field that was asked for.
     kept: Mapping[str, object] = {}  # Those of `ReadOptions.keep_fields` that the row has.
     error: str = ""  # Why the row could not be read. Then it has no contents.
-    settings: Mapping[str, object] = {}  # For decoding, if the row is a request. By its own names.
+    # A request's decoding settings, under the names that the row uses.
+    settings: Mapping[str, object] = {}
     has_data: bool = False  # Whether any field of the row is filled, asked for or not.
 
     def to_bytes(self) -> bytes:
-        """For a digest. The error is left out, since it names the file, which may move."""
+        """The bytes to digest. The error is left out, since it names the file, which may move."""
         settings = [self.settings] if self.settings else []
         return json.dumps([self.line, self.contents, self.kept, *settings], default=str).encode()
 
@@ -33,7 +35,7 @@ class Row(NamedTuple):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ReadOptions:
     keep_blank_lines: bool = False  # A blank row gives "" and is not skipped.
-    keep_rows_with_data: bool = False  # The same, but only for a row that has other fields.
+    keep_rows_with_data: bool = False  # Like that, but only for a row with other fields filled.
     keep_spaces: bool = False  # Lines and cells are not stripped.
     chat: bool = False  # An input may be a list of messages.
     quoting: str | None = None  # Of a table: "csv", "none", or None to detect it.
@@ -44,7 +46,7 @@ class ReadOptions:
 
     @property
     def most_held(self) -> int:
-        """Characters. To pass over a row that is too long, a parser has to hold all of it."""
+        """The most characters that a parser may buffer. To skip a long row, it must hold it."""
         return 16 * MAX_LENGTH if self.keep_bad_rows else MAX_LENGTH
 
     def warn(self, message: str) -> None:

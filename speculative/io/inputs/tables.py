@@ -1,4 +1,4 @@
-"""CSV and TSV. The header is the row that names the field, and so also shows the delimiter."""
+"""Reads CSV and TSV. The header is the row that names the field, and it shows the delimiter."""
 
 import collections
 import csv
@@ -22,7 +22,8 @@ _DELIMITERS = ",;\t|"
 _ALWAYS_QUOTED = ",;"  # Prose is full of these delimiters, so such a table needs quoting.
 _SINGLE_COLUMN = "\0"  # As a delimiter it splits nothing, since no line has a NUL.
 _HEAD_LINES = 50  # Searched for the header.
-# Without a field, these are recognized as a single column's header, below a title of a few lines.
+# If no field is named, these words are recognized as a single column's header, even below a title
+# of a few lines.
 _COMMON_HEADERS = ("text", "input", "inputs", "sentence", "source", "prompt", "article", "en")
 _TITLE_LINES = 4
 
@@ -88,7 +89,7 @@ def read(file: TextFile, suffix: str, fields: Fields, options: ReadOptions) -> I
 
 
 def _with_quoted_cells_joined(lines: dict[int, str]) -> dict[int, str]:
-    """A row that is one quoted cell becomes one line, so that its commas show no columns."""
+    """Joins the lines of a row that is one quoted cell, so its commas are not seen as columns."""
     joined = dict(lines)
     number = 1
     for _ in range(_HEAD_LINES):
@@ -122,7 +123,7 @@ def _header_with(field: str, candidates: list[_Header]) -> _Header:
 
 
 def _first_full_row(candidates: list[_Header]) -> _Header:
-    """Under a delimiter that splits most lines alike, if there is one."""
+    """The first complete row under a delimiter that splits most lines alike, if there is one."""
     shapes = collections.Counter((row.delimiter, len(row.names)) for row in candidates)
     half = len({row.line for row in candidates}) / 2
     rows = [r for r in candidates if len(r.names) > 1 and shapes[r.delimiter, len(r.names)] > half]
@@ -171,7 +172,7 @@ def _column(header: _Header, name: str, field: str | None) -> int:
 def _rows(
     file: TextFile, header: _Header, header_text: str, suffix: str, options: ReadOptions
 ) -> Iterator[tuple[int, list[str] | None]]:
-    """The first line and the cells of each row below the header. None if a line is too long."""
+    """Each row below the header: its first line's number, and its cells or None if too long."""
     delimiter = header.delimiter
     quoting = options.quoting
     if delimiter in _ALWAYS_QUOTED or header_text.startswith('"'):
@@ -190,9 +191,9 @@ def _rows(
                 raise too_long(line.number, file.name)
             lines, ahead = itertools.tee(lines)
             quoting, is_sure = _detect_quoting(file, itertools.chain([line], ahead), header, suffix)
-            del ahead  # Or `tee` would keep the rest of the file in memory.
+            del ahead  # Otherwise `tee` would keep the rest of the file in memory.
             if not is_sure:
-                options.warn(_two_readings(where, quoting))
+                options.warn(_ambiguous_quoting_warning(where, quoting))
         if has_quoted_cell and quoting == "csv":
             taken, cells = _parse_row(line, lines, delimiter, skips_spaces)
             if not cells:
@@ -257,7 +258,7 @@ def _detect_quoting(
     return "csv" if same_rows else "none", False
 
 
-def _two_readings(where: str, quoting: str) -> str:
+def _ambiguous_quoting_warning(where: str, quoting: str) -> str:
     taken, other = ("CSV quoting", "none") if quoting == "csv" else ("text", "csv")
     return (
         f"{where} has double quotes that can be read in two ways. They are taken for {taken}; "

@@ -18,12 +18,13 @@ _CLEARLY_UTF8 = re.compile(rb"[\xc2\xc3][\xa0-\xbf]|\xe2\x80|(?:[\xc4-\xef][\x80
 class Line(NamedTuple):
     number: int
     text: str  # Without the line end.
-    # Then its text is a double quote if it had an odd number of them, and otherwise empty.
+    # A line that is too long keeps only the parity of its double quotes: its text is one quote if
+    # their number was odd, and otherwise empty.
     is_too_long: bool = False
 
 
 class TextFile:
-    """Read once: either as `lines`, or as `blocks`, which split only lines that are very long."""
+    """A file to read once, as `lines` or as `blocks`. Blocks split only very long lines."""
 
     def __init__(
         self, file: io.BufferedIOBase, name: str, is_pipe: bool, options: ReadOptions
@@ -35,7 +36,7 @@ class TextFile:
         self.blocks = self._split(self._decode(file))
 
     def peek(self, is_enough: Callable[[str], object]) -> str:
-        """The start of the text, which stays unread."""
+        """The start of the text, without consuming it."""
         text = ""
         for block in self.blocks:
             text += block
@@ -53,7 +54,7 @@ class TextFile:
             for index, piece in enumerate(block.split("\n")):
                 if index:
                     yield Line(number, text, is_too_long)
-                    number = number + 1
+                    number += 1
                     text = ""
                     is_too_long = False
                 text += piece

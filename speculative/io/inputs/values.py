@@ -16,7 +16,7 @@ from speculative.options import request_settings
 
 _LISTED_DEPTH = 4  # Levels of nested fields that an error message lists.
 REQUEST_INPUTS = ("messages", "prompt")  # An object whose input has such a name is a request.
-_ENVELOPES = ("body", "params")  # In a batch file, they hold a request and nothing else.
+_REQUEST_WRAPPERS = ("body", "params")  # In a batch file, they hold a request and nothing else.
 
 
 def to_row(line: int, value: object, fields: Fields, options: ReadOptions, where: str) -> Row:
@@ -41,7 +41,7 @@ def _has_data(value: object) -> bool:
 def _select(
     row: object, fields: Fields, options: ReadOptions, where: str
 ) -> tuple[tuple[Content, ...], dict[str, object]]:
-    """The row's content in each field, or none if the whole row is empty, and its settings."""
+    """The content of each field, and the row's settings. An empty row has no contents."""
     if isinstance(row, dict) and all(cell in ("", None) for cell in row.values()):
         return (), {}
     if options.chat and isinstance(row, dict) and _children(row, "messages"):
@@ -52,31 +52,31 @@ def _select(
     if not found[0]:
         return tuple(found), {}
     request, has_data = _request(row, fields[0]) if options.version > 1 else ({}, True)
-    beside = {
+    prompt_fields = {
         name: request[name]
         for name in request_settings.FOR_PROMPT
         if request.get(name) not in (None, "", [], {})
     }
     settings = request_settings.of_request(request, has_data)
     if not options.chat:  # Only a template could follow them, so they count as unknown settings.
-        return tuple(found), settings | beside
+        return tuple(found), settings | prompt_fields
     if tools := next(iter(_children(row, "tools")), None):
-        beside = {"tools": tools} | beside
-    if beside:
-        found[0] = {"messages": found[0], **beside}
+        prompt_fields = {"tools": tools} | prompt_fields
+    if prompt_fields:
+        found[0] = {"messages": found[0], **prompt_fields}
     return tuple(found), settings
 
 
 def _request(row: object, field: str | None) -> tuple[dict[str, object], bool]:
-    """The fields beside the input if they make a request, and whether some may be mere data."""
+    """The input's sibling fields if the row is a request, and whether some may be plain data."""
     path, _, name = (field or "").strip().casefold().rpartition(".")
     parent = next(iter(_find(row, path)), None) if path else row
     if not isinstance(parent, dict):
         return {}, True
-    is_enveloped = path in _ENVELOPES and "model" in parent
-    if not (is_enveloped or name in REQUEST_INPUTS):
+    is_wrapped = path in _REQUEST_WRAPPERS and "model" in parent
+    if not (is_wrapped or name in REQUEST_INPUTS):
         return {}, True
-    return {key: value for key, value in parent.items() if key.casefold() != name}, not is_enveloped
+    return {key: value for key, value in parent.items() if key.casefold() != name}, not is_wrapped
 
 
 def is_message(value: object) -> bool:
