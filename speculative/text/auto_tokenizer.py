@@ -53,9 +53,9 @@ class _FutureTokenizer:
 
 
 def folder_tokenizer(files: ModelFiles, config: Json) -> Tokenizer | None:
-    """`config` is config.json's content. None if the model has no vocabulary.
+    """The model's tokenizer, or None if it has no vocabulary. `config` holds config.json.
 
-    transformers would make up a vocabulary of a few tokens for such a folder.
+    For a folder without a vocabulary, transformers would make one up from a few tokens.
     """
     settings = files.find(_SETTINGS)
     whole = files.find("tokenizer.json")
@@ -100,7 +100,8 @@ def _load(folder: Path, name: str, config: Json) -> Any:
             f"The tokenizer of {name} sets separate_vocabs, which is not supported; use "
             "another model."
         )
-    # Only what chooses the tokenizer's class. An adapter's folder has no config.json to read.
+    # The config holds only what selects the tokenizer's class, since an adapter's folder has no
+    # config.json to read.
     chosen_by = {"name_or_path": name, "tokenizer_class": config.get("tokenizer_class")}
     if config.get("model_type") in transformers.CONFIG_MAPPING:
         auto_config = transformers.AutoConfig.for_model(config["model_type"], **chosen_by)
@@ -115,7 +116,7 @@ def _load(folder: Path, name: str, config: Json) -> Any:
             folder, config=auto_config, trust_remote_code=False, local_files_only=True, **changes
         )
     except Exception:
-        _name_a_damaged_file(folder)
+        _raise_if_a_file_is_damaged(folder)
         raise
     if language:
         tokenizer.init_kwargs["src_lang"] = language
@@ -125,8 +126,11 @@ def _load(folder: Path, name: str, config: Json) -> Any:
 
 
 def _import_transformers() -> ModuleType:
-    """Silences transformers' warnings that torch is missing, that a ByT5 input ends in EOS, and
-    that Marian's tokenizer lacks a normalizer that it never calls."""
+    """Imports transformers, and silences three warnings that do not apply.
+
+    They say that torch is missing, that a ByT5 input ends in EOS, and that Marian's tokenizer lacks
+    a normalizer, which it never calls.
+    """
     warnings.filterwarnings("ignore", "Recommended: pip install sacremoses", module="transformers")
     warnings.filterwarnings("ignore", "This sequence already has", module="transformers")
     logging.getLogger("transformers").addFilter(_is_not_about_torch)
@@ -181,7 +185,7 @@ def _restore_sentencepiece(backend: Any, folder: Path) -> None:
         backend.decoder = decoders.Sequence([backend.decoder, decoders.ByteFallback()])
 
 
-def _name_a_damaged_file(folder: Path) -> None:
+def _raise_if_a_file_is_damaged(folder: Path) -> None:
     """transformers' errors do not say which file they are about."""
     for filename in ("tokenizer.json", "vocab.json", *_OPTIONAL_FILES[:2]):
         if (folder / filename).exists():

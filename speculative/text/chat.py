@@ -22,7 +22,7 @@ _SYSTEM_ROLES = ("system", "developer")
 class Conversation:
     messages: list[Message]
     variables: Mapping[str, Any]  # For the template, such as `tools`.
-    is_verbatim: bool = False  # Then it is not fitted to the template, as in input version 1.
+    is_verbatim: bool = False  # If set, it is not adapted to the template, as in input version 1.
 
     @classmethod
     def parse(cls, given: ChatInput, variables: Mapping[str, Any] | None = None) -> Self:
@@ -50,14 +50,14 @@ class Conversation:
     def is_continued(self) -> bool:
         """Whether the output continues the last message, as in transformers' pipeline."""
         is_assistant = self.messages[-1]["role"] == "assistant" and "content" in self.messages[-1]
-        usual = is_assistant and not self.variables.get("add_generation_prompt")
-        return bool(self.variables.get("continue_final_message", usual))
+        by_default = is_assistant and not self.variables.get("add_generation_prompt")
+        return bool(self.variables.get("continue_final_message", by_default))
 
     def without_answer(self) -> Self:
-        """Up to its last question, unless it asks for the assistant's message to be continued."""
+        """Drops the assistant's final messages, unless `continue_final_message` is set."""
         messages = list(self.messages)
-        is_begun = self.variables.get("continue_final_message")
-        while not is_begun and len(messages) > 1 and messages[-1]["role"] == "assistant":
+        is_prefilled = self.variables.get("continue_final_message")
+        while not is_prefilled and len(messages) > 1 and messages[-1]["role"] == "assistant":
             messages.pop()
         return self.with_messages(messages)
 
@@ -72,7 +72,7 @@ def is_conversation(given: object) -> bool:
 
 
 def as_question(given: Any, options: Options) -> Any:
-    """An input for the target to answer afresh, where data sets end a chat with its answer."""
+    """Removes a chat's final answer, which data sets include, so that the target writes its own."""
     if not (options.chat and is_conversation(given)):
         return given
     return Conversation.parse(given, options.chat_template_kwargs).without_answer()
@@ -97,7 +97,8 @@ def truncate_conversation(
     if fitting < len(starts):
         return from_turn(starts[fitting])
 
-    # Rendering two other messages in the user's place shows which tokens are the template's.
+    # Two different dummy messages are rendered in place of the user's. The tokens that they share
+    # are the template's.
     later = chat.messages[starts[-1] + 1 :]
     one, other = (
         encode(chat.with_messages([*system, {"role": "user", "content": text}, *later]))
@@ -115,7 +116,7 @@ def truncate_conversation(
 
 
 def common_prefix_length(*sequences: Sequence[int]) -> int:
-    """The length of the longest common prefix."""
+    """The number of leading tokens that all the sequences share."""
     return len(os.path.commonprefix(sequences))  # type: ignore[arg-type]
 
 

@@ -40,10 +40,11 @@ class HuggingFaceTokenizer(Tokenizer):
         self.bos = auto.bos_token_id
         if auto.model_max_length < 2**31:  # A huge number stands for none.
             self.max_length = int(auto.model_max_length)
-        # Probed, because a byte-level vocabulary has an `unk_token_id` that it never uses.
+        # The unknown token is found by a probe, because a byte-level vocabulary has an
+        # `unk_token_id` that it never uses.
         probe = self.encode(_IN_NO_VOCABULARY)
         self.unknown = probe[-1] if probe and _IN_NO_VOCABULARY not in self._join(probe) else None
-        # Probed, because transformers overrides the setting for some vocabularies.
+        # This is probed too, because transformers overrides the setting for some vocabularies.
         decode = functools.partial(auto.decode, self.encode("a ."))
         self.cleans_up_spaces = decode() != decode(clean_up_tokenization_spaces=False)
 
@@ -76,11 +77,12 @@ class HuggingFaceTokenizer(Tokenizer):
         templates.require_all_read(chat, text := self._render(chat), self._render)
         if tokens == self.encode(text):
             return tokens
-        # A message spells a control token, which transformers encodes apart from its neighbours.
+        # A message contains a control token's text. transformers encodes that apart from its
+        # neighbours, so each run of ordinary tokens is encoded again as a whole.
         runs = (
             (added, [*run]) for added, run in itertools.groupby(tokens, self.added.__contains__)
         )
-        return [token for added, run in runs for token in (run if added else self._rejoined(run))]
+        return [token for added, run in runs for token in (run if added else self._reencoded(run))]
 
     def render_chat(self, chat: Conversation) -> str:
         if not self.has_chat_template:
@@ -90,7 +92,7 @@ class HuggingFaceTokenizer(Tokenizer):
     def _render(self, chat: Conversation) -> str:
         return self._apply_template(chat, tokenize=False)
 
-    def _rejoined(self, tokens: list[int]) -> list[int]:
+    def _reencoded(self, tokens: list[int]) -> list[int]:
         """The ids of the same text when it is encoded whole, and with no added token."""
         text = self._detokenize(tokens, continues=True)
         # SentencePiece puts a space before a text. If that is unwanted, a newline can take it.
@@ -113,7 +115,7 @@ class HuggingFaceTokenizer(Tokenizer):
             bare.pre_tokenizer = backend.pre_tokenizer
             return bare.encode(text).ids
 
-    def _apply_template(self, chat: Conversation, **how: Any) -> Any:
+    def _apply_template(self, chat: Conversation, **arguments: Any) -> Any:
         ending = {
             "add_generation_prompt": not chat.is_continued,
             "continue_final_message": chat.is_continued,
@@ -121,7 +123,7 @@ class HuggingFaceTokenizer(Tokenizer):
         try:
             with self._lock:
                 return self._auto.apply_chat_template(
-                    chat.messages, **how, **ending | dict(chat.variables)
+                    chat.messages, **arguments, **ending | dict(chat.variables)
                 )
         except Exception as error:  # A template is a program, and can raise anything.
             if line := getattr(error, "lineno", None):
@@ -136,7 +138,8 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def decode_settled(self, tokens: Sequence[int], continues: bool = False) -> str:
         kept = self._without_hidden(tokens)
-        # One bad byte spoils its whole run of byte tokens, so a run settles only as it ends.
+        # One invalid byte changes how its whole run of byte tokens decodes, so the run is held back
+        # until it ends.
         while kept and self._has_byte_fallback and self._raw_bytes(kept[-1]):
             kept.pop()
         return super().decode_settled(kept, continues)
@@ -147,7 +150,8 @@ class HuggingFaceTokenizer(Tokenizer):
     def _join(self, tokens: Sequence[int]) -> str:
         tokens = self._without_hidden(tokens)
         with self._lock:
-            if self._auto.is_fast:  # Ten times as fast, which counts for a whole vocabulary.
+            # This is ten times as fast, which matters for a whole vocabulary.
+            if self._auto.is_fast:
                 return self._auto.backend_tokenizer.decode(tokens, False)
             return self._auto.decode(tokens, clean_up_tokenization_spaces=False)
 

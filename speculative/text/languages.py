@@ -16,14 +16,16 @@ _SHOWN = 6
 
 @dataclasses.dataclass(frozen=True)
 class Languages:
-    """Most tokenizers have none."""
+    """A tokenizer's language codes, and where they go. Most tokenizers have none."""
 
     ids: Mapping[str, int] = dataclasses.field(default_factory=dict)  # By code.
-    source_index: int | None = None  # Of the source's code among an input's ids, if it has one.
+    # The index of the source language's code in an input's ids, if inputs hold one.
+    source_index: int | None = None
     # The target's code is the output's first token, the decoder's start, or the input's first.
     target_place: Literal["output", "start", "input"] = "output"
     saved_source: str | None = None  # The code that the tokenizer was saved with.
-    # Other tokens that a fine-tune added. One may be a code or a word, so it stays in the text.
+    # These are the other tokens that a fine-tune added. Each may be a code or a word, so decoding
+    # keeps it in the text.
     added: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
     def id_of(self, option: str, code: str) -> int:
@@ -34,7 +36,7 @@ class Languages:
         return self.ids[code] if code in self.ids else self.added[code]
 
     def mark(self, tokens: list[int], source: str | None, target: str | None) -> list[int]:
-        """An input's ids, as the tokenizer gives them, with the codes that belong among them."""
+        """Puts the language codes into the ids that the tokenizer gave for an input."""
         tokens = list(tokens)
         if source is not None or self.source_index is not None:
             token = self.id_of("source_lang", source or self._default_source)
@@ -66,7 +68,7 @@ class Languages:
 
 
 def languages_of(auto: Any) -> Languages:
-    """Of one of transformers' tokenizers."""
+    """The languages of a transformers tokenizer."""
     kind = type(auto).__name__
     saved = auto.init_kwargs.get("src_lang")
     if kind == MARIAN:
@@ -75,11 +77,11 @@ def languages_of(auto: Any) -> Languages:
     if kind not in ("M2M100Tokenizer", "NllbTokenizer", "MBartTokenizer", "MBart50Tokenizer"):
         return Languages()
     # A fine-tune may have added languages, under any names.
-    with_a_role = {*auto.special_tokens_map.values()}  # Such as the EOS and the mask.
+    role_tokens = {*auto.special_tokens_map.values()}  # Such as the EOS and the mask.
     ids = {}
     added: dict[str, int] = {}
     for token, each in auto.added_tokens_decoder.items():
-        if each.content not in with_a_role:
+        if each.content not in role_tokens:
             code = each.content.strip("_")  # M2M100 spells de as __de__.
             is_code = each.special or _CODE.fullmatch(code) or code != each.content
             (ids if is_code else added)[code] = token

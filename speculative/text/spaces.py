@@ -4,7 +4,7 @@ import re
 
 _LOOSE = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")  # In its order.
 _UNSETTLED_END = re.compile(r" [ 'nvr]*\Z")
-# The ends of a text from which the next characters may still remove a space.
+# If a text ends in one of these, the characters that follow may still remove a space.
 OPEN_ENDS = ("", " ", " n", " n'", " '", " ' ", " 'r", " 'v")
 
 
@@ -15,5 +15,5 @@ def clean_up(text: str) -> str:
 
 
 def clean_up_settled(text: str) -> str:
-    """Without the end that later text could change."""
+    """Cleans up the text, and drops the ending that later text could change."""
     return clean_up(_UNSETTLED_END.sub("", text))

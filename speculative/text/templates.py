@@ -1,6 +1,6 @@
-"""Fits a conversation to what a chat template reads. What it would leave out is refused.
+"""Adapts a conversation to a chat template, and refuses content that the template would drop.
 
-Templates declare nothing, so each is tried on a changed copy of the conversation.
+A template does not declare what it reads, so it is probed with changed copies of the conversation.
 """
 
 import dataclasses
@@ -20,33 +20,37 @@ _PROBE_ARGUMENTS = json.dumps({_PROBE: 0})
 
 
 def fitted(chat: Conversation, source: str, render: Render) -> Conversation:
-    """`source` is the template's text."""
+    """The conversation in the form that the template reads. `source` is the template's text."""
     if not _READS_TEXT_PARTS.search(source):
-        chat = _changed(chat, lambda m: _with_text(m, "" if chat.is_verbatim else "\n"))
+        chat = _map_messages(chat, lambda m: _with_text(m, "" if chat.is_verbatim else "\n"))
     if chat.is_verbatim:
         return chat
     if "developer" not in source:
-        chat = _changed(chat, lambda m: {**m, "role": "system"} if m["role"] == "developer" else m)
+        chat = _map_messages(
+            chat, lambda m: {**m, "role": "system"} if m["role"] == "developer" else m
+        )
     if any("tool_calls" in message for message in chat.messages):
-        probe = _changed(chat, lambda m: _with_arguments(m, lambda _: _PROBE_ARGUMENTS))
-        if _PROBE_ARGUMENTS not in _tried(render, probe):  # It does not take them as text.
-            chat = _changed(chat, lambda m: _with_arguments(m, _parsed_arguments))
+        probe = _map_messages(chat, lambda m: _with_arguments(m, lambda _: _PROBE_ARGUMENTS))
+        if _PROBE_ARGUMENTS not in _try_render(render, probe):  # It does not take them as text.
+            chat = _map_messages(chat, lambda m: _with_arguments(m, _parsed_arguments))
     if any(map(_has_several_parts, chat.messages)):
-        probe = _changed(chat, lambda m: _with_probes(m, _PROBE) if _has_several_parts(m) else m)
-        if 2 * _PROBE in _tried(render, probe):  # It puts nothing between two parts.
-            chat = _changed(chat, _with_one_part)
+        probe = _map_messages(
+            chat, lambda m: _with_probes(m, _PROBE) if _has_several_parts(m) else m
+        )
+        if 2 * _PROBE in _try_render(render, probe):  # It puts nothing between two parts.
+            chat = _map_messages(chat, _with_one_part)
     return chat
 
 
 def require_all_read(chat: Conversation, rendered: str, render: Render) -> None:
-    """`rendered` is what `render` gives for the conversation."""
+    """Refuses a conversation if the template drops part of it. `rendered` is `render(chat)`."""
     probes = {
         number: f"{_PROBE}{number}q"
         for number, message in enumerate(chat.messages)
         if message["role"] not in ("user", "assistant") and message.get("content")
     }
     probed = [_with_probes(m, probes[n]) if n in probes else m for n, m in enumerate(chat.messages)]
-    text = _tried(render, chat.with_messages(probed)) if probes else ""
+    text = _try_render(render, chat.with_messages(probed)) if probes else ""
     for number, probe in probes.items():
         if text and probe not in text:
             raise Error(
@@ -60,24 +64,24 @@ def require_all_read(chat: Conversation, rendered: str, render: Render) -> None:
         if chat.variables.get(name)
     }
     if any(message.get("tool_calls") for message in chat.messages):
-        without["tool_calls"] = _changed(chat, lambda m: {**m, "tool_calls": None})
+        without["tool_calls"] = _map_messages(chat, lambda m: {**m, "tool_calls": None})
     for name, other in without.items():
-        if _tried(render, other) == rendered:
+        if _try_render(render, other) == rendered:
             raise Error(
                 f"The model's chat template leaves out {name}; remove them, or use a model that "
                 "takes them."
             )
 
 
-def _tried(render: Render, chat: Conversation) -> str:
-    """Empty if the template fails."""
+def _try_render(render: Render, chat: Conversation) -> str:
+    """The rendered text, or an empty one if the template fails."""
     try:
         return render(chat)
     except Error:
         return ""
 
 
-def _changed(chat: Conversation, change: Callable[[Message], Message]) -> Conversation:
+def _map_messages(chat: Conversation, change: Callable[[Message], Message]) -> Conversation:
     return chat.with_messages([change(message) for message in chat.messages])
 
 
@@ -104,7 +108,7 @@ def _with_probes(message: Message, probe: str) -> Message:
 
 
 def _with_arguments(message: Message, change: Callable[[str], object]) -> Message:
-    """Changes those arguments of its tool calls that are text."""
+    """Applies `change` to each tool call's arguments, if they are text."""
 
     def changed(call: Any) -> Any:
         if isinstance(call, Mapping) and "function" in call:

@@ -42,14 +42,14 @@ class Tokenizer(abc.ABC):
 
     @abc.abstractmethod
     def encode(self, text: str) -> list[int]:
-        """Without BOS or EOS."""
+        """The text's ids, without BOS or EOS."""
 
     @abc.abstractmethod
     def encode_input(self, text: str) -> list[int]:
-        """With the BOS or EOS that transformers or seqio adds."""
+        """The text's ids, with the BOS or EOS that transformers or seqio adds."""
 
     def encode_output(self, text: str, whole: bool) -> list[int]:
-        """For a decoder that has an encoder. If `whole`, with the BOS or EOS of its labels."""
+        """The ids of an encoder-decoder's output. `whole` adds the BOS or EOS of its labels."""
         return self.encode_input(text) if whole else self.encode(text)
 
     def encode_chat(self, chat: Conversation) -> list[int]:
@@ -61,7 +61,7 @@ class Tokenizer(abc.ABC):
         raise Error("The target has no chat template; leave out apply_chat_template.")
 
     def encode_continuation(self, text: str) -> list[int]:
-        """Without the space that SentencePiece puts before the start of a text."""
+        """The text's ids, without the space that SentencePiece puts at the start of a text."""
         newline = self.encode("\n")
         joined = self.encode(f"\n{text}")
         return joined[len(newline) :] if joined[: len(newline)] == newline else self.encode(text)
@@ -131,7 +131,7 @@ class Tokenizer(abc.ABC):
 
     @functools.cached_property
     def _fingerprints(self) -> list[str]:
-        """Without the added tokens at the vocabulary's end, then with one more at a time."""
+        """A digest of the vocabulary without its trailing added tokens, then one more for each."""
         tokens = [token for token, piece in enumerate(self.pieces) if not SENTINEL.search(piece)]
         trained = len(tokens)
         while trained and tokens[trained - 1] in self.added:
