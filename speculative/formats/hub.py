@@ -18,7 +18,7 @@ class Gated(Error):
 
 
 class ModelFiles:
-    """Every file of a hub model comes from one commit: the latest, or offline the cached one."""
+    """A model's files. On the hub all come from one commit: the latest, or offline the cached."""
 
     def __init__(self, name: str, branch: str | None = None) -> None:
         self.name = name
@@ -69,7 +69,8 @@ class ModelFiles:
             info = hub.model_info(name, revision=branch, timeout=constants.HF_HUB_ETAG_TIMEOUT)
             listed = {file.rfilename for file in info.siblings or ()}
             if info.sha != self.revision:
-                # A gated model's files are listed too. The cached commit stays until one is served.
+                # The hub lists a gated model's files even without access. So the cached commit is
+                # replaced only after the hub has served a file of the new one.
                 for filename in listed.intersection(CONFIG_FILES):
                     hub.hf_hub_download(name, filename, revision=info.sha)
                 hub.resolve_revision(name, revision=branch)  # Caches the commit for offline use.

@@ -63,7 +63,7 @@ class WeightFiles:
         return tensors
 
     def integers(self, name: str) -> np.ndarray | None:
-        """A small tensor that is no weight, under any prefix. None if it is absent or of floats."""
+        """Reads a small integer tensor under any prefix. None if it is absent or holds floats."""
         for path in self.fetch():
             is_safe = path.suffix == ".safetensors"
             stored = safetensors_file.read_header(path)[0] if is_safe else _load_pickled(path)
@@ -89,7 +89,7 @@ class WeightFiles:
         safe = [filename for filename in self._filenames if ".safetensors" in filename]
         if path := files.find_local(*self._filenames) or files.find(*safe, required=True):
             return path
-        if files.revision:  # Before gigabytes are downloaded.
+        if files.revision:  # This is checked before gigabytes are downloaded.
             _require_torch(f"{files.name} has no {safe[0]}, and a .bin file")
         return files.find(*(name for name in self._filenames if name not in safe), required=True)
 

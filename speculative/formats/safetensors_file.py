@@ -1,4 +1,4 @@
-"""Maps the tensors of a safetensors file. The library would copy them, which is slower."""
+"""Memory-maps the tensors of a safetensors file. The library would copy them, which is slower."""
 
 import dataclasses
 import json

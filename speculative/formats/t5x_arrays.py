@@ -45,7 +45,7 @@ def as_tensor(view: ts.TensorStore, shape: tuple[int, ...], label: str) -> Tenso
 
 
 def open_arrays(folder: Folder) -> dict[str, ts.TensorStore]:
-    """No chunk is read yet. Reading a missing chunk is an error, where zarr would give zeros."""
+    """Opens the arrays without reading them. A missing chunk will be an error, and not zeros."""
     index, store, driver = _read_index(folder)
     paths = {name: path for name, path in index.items() if isinstance(path, str)}
 

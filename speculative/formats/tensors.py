@@ -38,7 +38,7 @@ def transposed(matrix: Tensor) -> Tensor:
 
 
 def shifted(tensor: Tensor, offset: float) -> Tensor:
-    """In float32, since a narrower sum would round."""
+    """Adds the offset in float32, since a narrower sum would round."""
     return LazyTensor(tensor.shape, lambda index: tensor.read(index).astype(np.float32) + offset)
 
 
@@ -70,7 +70,7 @@ class NamedTensors:
 
 
 def are_copies(first: Tensor, second: Tensor) -> bool:
-    """Judged from a sample of rows: matrices that were trained separately differ in every row."""
+    """Compares a sample of rows, since matrices that were trained apart differ in every row."""
     step = max(1, first.shape[0] // _SAMPLED_ROWS)
     rows = slice(None, None, step), *(slice(None) for _ in first.shape[1:])
     return first.shape == second.shape and np.array_equal(first.read(rows), second.read(rows))
