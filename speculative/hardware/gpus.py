@@ -27,11 +27,11 @@ class Card(NamedTuple):
     compute_capability: str
     memory_gib: int
     bandwidth: float  # Bytes in a second.
-    operations: float  # In a second, on bfloat16, or on float32 where it has no bfloat16.
+    operations: float  # FLOP/s in bfloat16, or in float32 on a card without bfloat16.
     multiprocessors: int
     clock_ghz: float
     l2_cache_mib: int
-    devices: int = 1  # That JAX shows for one card.
+    devices: int = 1  # The number of devices that JAX shows for one card.
 
     @property
     def memory(self) -> int:

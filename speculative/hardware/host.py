@@ -24,7 +24,7 @@ def thread_count() -> int:
 
 
 def usable_cores() -> int:
-    """Those that affinity and the container's quota allow."""
+    """The number of cores that the CPU affinity and the container's quota allow."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max(1, int(min(cores or 1, cpu_quota())))
 
@@ -73,7 +73,7 @@ def _cpuinfo(field: str) -> str:
 
 @functools.cache
 def cpu_features() -> frozenset[str]:
-    """By Linux's names for them."""
+    """The CPU's feature flags, as Linux names them."""
     if (platform.system(), platform.machine()) == ("Darwin", "arm64"):
         return frozenset(["asimddp"])  # Every Apple CPU has NEON's dot product.
     return frozenset((_cpuinfo("flags") or _cpuinfo("Features")).split())
@@ -93,11 +93,11 @@ def cpu_name() -> str:
 
 def require_unforked() -> None:
     """A forked process has JAX's and the kernels' locks without their threads, and would hang."""
-    if _first_user() != os.getpid():
+    if _first_caller_pid() != os.getpid():
         raise Error(
             "This process was forked after a model was loaded; start workers with "
             "multiprocessing.get_context('spawn'), and load the model in each."
         )
 
 
-_first_user = functools.cache(os.getpid)
+_first_caller_pid = functools.cache(os.getpid)

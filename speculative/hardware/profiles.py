@@ -11,7 +11,10 @@ from speculative.hardware.tpus import CHIPS
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Profile:
-    """Its costs choose the default's drafts and a first strategy. Timings then replace them."""
+    """A device's costs and shapes.
+
+    The costs choose the default drafts and a first strategy. Measured timings then replace them.
+    """
 
     # What a pass of a model costs on one device.
     bandwidth: float  # Bytes of weights read in a second.
@@ -19,7 +22,7 @@ class Profile:
     call_seconds: float  # The overhead of one matrix product or attention.
     logit_seconds: float  # Sampling, for each token of the vocabulary.
     overlaps_reading: bool = True  # Whether arithmetic mostly hides behind reading the weights.
-    # How many times as long a byte of quantized weights takes, for one token and for several.
+    # The slowdown in reading a byte of quantized weights, in a pass of one token and of several.
     quantized_slowdowns: tuple[float, float] = (1, 1)
     skips_unused: bool = False  # Whether padding, finished rows and unused slots are left out.
     widens_weights: bool = False  # Whether each call of a loop first copies narrow weights wider.
@@ -30,9 +33,9 @@ class Profile:
     batch_sizes: tuple[int, ...] = (1, 2, 4, 8, 16, 32)  # A small batch is padded to one of these.
     input_widths: tuple[int, ...] = (32,)  # Inputs are padded to these, and then to doubles.
     first_capacity: int = 128  # Output tokens that the buffers hold before they have to grow.
-    tree_nodes: int = 0  # The most in a single sequence's default draft tree; 0 is a chain.
+    tree_nodes: int = 0  # The most nodes in a single sequence's default draft tree. 0 is a chain.
 
-    # How many times as fast as the other drafts `self` must promise to be, to be a default.
+    # `self` is a default only if its expected speed beats the other drafts' by this factor.
     least_self_gain: float = 1.0
 
 
@@ -41,24 +44,26 @@ _CORE_BANDWIDTH = 12e9
 _NATIVE_MULTIPLY_ADDS = {32: 35e9, 16: 35e9, 8: 60e9, 4: 60e9}
 # XLA's products on a few rows are slow, and it widens narrower weights before each.
 _XLA_MULTIPLY_ADDS = {32: 7e9, 16: 1e9, 8: 1e9, 4: 1e9}
-_CORES_THAT_FILL_THE_BUS = 4  # On a laptop, more cores add arithmetic and no bandwidth.
+_BANDWIDTH_SATURATING_CORES = 4  # On a laptop, more cores add arithmetic and no bandwidth.
 
-_FLOAT32_PASSES = 6  # Of a TPU's bfloat16 matrix unit, for one product at the highest precision.
+# A TPU's bfloat16 matrix unit takes this many passes for one product at the highest precision.
+_FLOAT32_PASSES = 6
 # The compiler's estimate for checking and choosing among 8 × 32,128 logits on v4 is 9,300 cycles.
 _TPU_LOGIT_CYCLES = 0.04
-# What `plan` estimates for a step of T5 1.1 small, less the reading of its weights, for each of the
-# step's products and attentions. It is taken to hold for every chip.
+# The overhead of one product or attention. It is `plan`'s estimate for a step of T5 1.1 small,
+# minus the time to read the weights, divided by the step's products and attentions. We assume that
+# it holds for every chip.
 _TPU_CALL_SECONDS = 3.2e-6
 
 
 class _GpuKernels(NamedTuple):
-    """Fitted to one H100. Each comment gives the passes that decide a figure, in milliseconds.
+    """Figures fitted to one H100. Each comment gives the timings behind one, in ms for a pass.
 
     tests/policy/test_gpu_costs.py has all of the measurements.
     """
 
-    bandwidth_share: float  # Of the data sheet's.
-    arithmetic_share: float  # Likewise. It also stands for each row's attention.
+    bandwidth_share: float  # A share of the data sheet's bandwidth.
+    arithmetic_share: float  # A share of the data sheet's FLOP/s. It also covers attention.
     call_cycles: int
     int8_slowdowns: tuple[float, float]
 
@@ -76,16 +81,16 @@ _CUDA_GPU = _GpuKernels(
     int8_slowdowns=(1.3, 1.3),  # XXL takes 2.69.
 )
 # Before compute capability 9.0 our kernels cannot overlap, which saved a third of a draft's pass.
-_WITHOUT_OVERLAP = 1.5
+_NO_OVERLAP_SLOWDOWN = 1.5
 _GPU_LOGIT_SECONDS = 2.5e-10  # From the levels of XXL's trees. The sampling is XLA's on both.
-# A copy in int8 takes half as much memory again from the batch's caches, and the longest to
-# compile, while its pass costs over half of the target's.
+# On a GPU, `self` must be clearly faster. Its int8 copy takes half of the target's memory from the
+# batch's caches and is the slowest draft to compile, yet its pass costs over half of the target's.
 _GPU_SELF_GAIN = 1.5
 
 
 def for_xla(platform: str, device_kind: str, hosts: int) -> Profile:
     if platform == "cpu":  # Hosts with unlike cores must still make the same first guess.
-        return xla_cpu(host.thread_count() if hosts == 1 else _CORES_THAT_FILL_THE_BUS)
+        return xla_cpu(host.thread_count() if hosts == 1 else _BANDWIDTH_SATURATING_CORES)
     return tpu(device_kind) if platform == "tpu" else gpu(device_kind)
 
 
@@ -93,7 +98,7 @@ def native_cpu() -> Profile:
     """Padding costs these kernels next to nothing, so a few wide shapes serve all inputs."""
     cores = host.thread_count()
     return Profile(
-        bandwidth=_CORE_BANDWIDTH * min(cores, _CORES_THAT_FILL_THE_BUS),
+        bandwidth=_CORE_BANDWIDTH * min(cores, _BANDWIDTH_SATURATING_CORES),
         multiply_adds={bits: rate * cores for bits, rate in _NATIVE_MULTIPLY_ADDS.items()},
         call_seconds=5e-6,
         logit_seconds=3e-9,
@@ -108,7 +113,7 @@ def native_cpu() -> Profile:
 
 def xla_cpu(cores: int) -> Profile:
     return Profile(
-        bandwidth=_CORE_BANDWIDTH * min(cores, _CORES_THAT_FILL_THE_BUS),
+        bandwidth=_CORE_BANDWIDTH * min(cores, _BANDWIDTH_SATURATING_CORES),
         multiply_adds={bits: rate * cores for bits, rate in _XLA_MULTIPLY_ADDS.items()},
         call_seconds=30e-6,
         logit_seconds=3e-9,
@@ -140,7 +145,7 @@ def cuda_gpu(device_kind: str) -> Profile:
     profile = gpu(device_kind, _CUDA_GPU)
     if float(_card(device_kind).compute_capability) >= 9:
         return profile
-    return dataclasses.replace(profile, call_seconds=_WITHOUT_OVERLAP * profile.call_seconds)
+    return dataclasses.replace(profile, call_seconds=_NO_OVERLAP_SLOWDOWN * profile.call_seconds)
 
 
 def _card(device_kind: str) -> Card:

@@ -10,7 +10,8 @@ from speculative.hardware import host
 _T = TypeVar("_T")
 
 _THREAD_NAME = "speculative compiler"
-_DRIVING_CORES = 2  # They keep an accelerator busy: one runs Python, and one launches kernels.
+# Keeping an accelerator busy takes two cores: one runs Python, and one launches kernels.
+_DRIVING_CORES = 2
 
 
 def count(platform: str) -> int:
@@ -19,7 +20,7 @@ def count(platform: str) -> int:
 
 
 def start(work: Callable[[], _T]) -> Future[_T]:
-    """Python waits for it at the exit, since XLA cannot be torn down while it compiles."""
+    """Runs `work` in a thread that Python waits for at exit, as XLA cannot stop mid-compile."""
     result: Future[_T] = Future()
 
     def run() -> None:

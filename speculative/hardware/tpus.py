@@ -21,10 +21,10 @@ class Chip(NamedTuple):
     kinds: tuple[str, ...]  # JAX's names for it.
     memory: int  # Bytes.
     bandwidth: float  # Bytes in a second.
-    operations: float  # On bfloat16, in a second. A multiply-add is two.
+    operations: float  # FLOP/s in bfloat16. A multiply-add counts as two.
     # Cycles in a second: `operations` over the most that the matrix units do in one cycle.
     clock: float
-    devices: int = 1  # That JAX shows for one chip. They share its figures evenly.
+    devices: int = 1  # The number that JAX shows for one chip. They share its figures evenly.
 
 
 CHIPS = {
@@ -60,8 +60,8 @@ _CUBE_SIDE = 4  # Larger three-dimensional slices are built of such cubes.
 _LONGEST_SIDE = 256
 
 
-def _boxes(most_chips: int) -> Iterator[Shape]:
-    """For each number of chips that can be had, the shape that is nearest to a cube."""
+def _three_dimensional_shapes(most_chips: int) -> Iterator[Shape]:
+    """For each slice size on offer, the shape that is nearest to a cube."""
     yield from [(2, 2, 1), (2, 2, 2), (2, 2, 4), (2, 4, 4)]
     sides = range(_CUBE_SIDE, _LONGEST_SIDE + 1, _CUBE_SIDE)
     shapes = itertools.combinations_with_replacement(sides, 3)
@@ -72,11 +72,11 @@ def _boxes(most_chips: int) -> Iterator[Shape]:
 
 # As in Cloud TPU's documentation, and in the table of Google's launcher, xpk.
 _SHAPES: dict[str, Sequence[Shape]] = {
-    "v4": [_ONE_CHIP, *_boxes(4096)],
+    "v4": [_ONE_CHIP, *_three_dimensional_shapes(4096)],
     "v5e": _SQUARES,
-    "v5p": [*_boxes(6144)],
+    "v5p": [*_three_dimensional_shapes(6144)],
     "v6e": _SQUARES,
-    "tpu7x": [_ONE_CHIP, *_boxes(9216)],
+    "tpu7x": [_ONE_CHIP, *_three_dimensional_shapes(9216)],
 }
 SLICES = [Slice(family, shape) for family, shapes in _SHAPES.items() for shape in shapes]
 
@@ -103,7 +103,7 @@ def compile_only() -> None:
     import jax
 
     jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_enable_compilation_cache", False)  # It cannot load them without a TPU.
+    jax.config.update("jax_enable_compilation_cache", False)  # Loading needs a TPU.
 
 
 def devices(tpu: Slice) -> "list[jax.Device]":
