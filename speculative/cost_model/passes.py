@@ -18,21 +18,25 @@ from speculative.models.model import LoadedModel
 from speculative.models.parameters import OUTPUT
 
 _TYPICAL_CONTEXT = 96  # Tokens that a step attends to: a sentence and half of its translation.
-_ATTENTION_SLOWDOWN = 8  # Of a multiply-add in a step's attention, against one in a product.
-_SCALE_BITS = {4: 0.5}  # For each weight, where scales are kept for small groups.
+# A multiply-add in a step's attention takes this many times as long as one in a matrix product.
+_ATTENTION_SLOWDOWN = 8
+_SCALE_BITS = {4: 0.5}  # Extra bits per weight, where small groups have their own scales.
 _TIMED_TOKENS = (1, 2, 4, 8, 16, 64)  # Past the last, each further token costs alike.
-_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 9
-# A pass's time for each token falls as tokens are added. A rise by this factor was other work.
+_MIN_ROUNDS, _MAX_ROUNDS = 3, 9
+# A pass's time per token falls as tokens are added. If it rises by this factor, other work on the
+# machine disturbed the timing.
 _DISTURBED_RISE = 1.1
-_LEAST_PADDING = 0.5  # Of the guess. T5-large's was timed at 0.8 of it, on an idle Zen 5.
+# The measured cost of padding counts as at least this share of the guessed cost. For T5-large on an
+# idle Zen 5, it was 0.8 of the guess.
+_MIN_PADDING_SHARE = 0.5
 
-# The slots, how many of them are used, and the passes. With no pass, only the call is timed.
+# A case is (slots, used slots, passes). With no passes, it times only the overhead of the call.
 Case: TypeAlias = tuple[int, int, int]
 
 
 class PassTimes(NamedTuple):
     decoding: PassTime
-    padding: float  # For each unused slot.
+    padding: float  # The seconds for each unused slot.
 
 
 Timed: TypeAlias = Mapping[tuple[ModelConfig, int], PassTimes]  # By the model and its bits.
@@ -59,9 +63,9 @@ class ModelTiming(NamedTuple):
     config: ModelConfig
     backend: Backend
     bits: int
-    output_bits: int | None = None  # Where the output matrix has another number.
+    output_bits: int | None = None  # Set if the output matrix has a different precision.
     timed: Timed = {}
-    cached_tokens: int = 0  # In all rows together, where the inputs' lengths are known.
+    cached_tokens: int = 0  # The total over all rows, if the inputs' lengths are known.
 
     @classmethod
     def of(cls, model: LoadedModel) -> Self:
@@ -75,7 +79,7 @@ class ModelTiming(NamedTuple):
     def step_bytes(self) -> float:
         """The bytes of weights that a step reads on one device."""
         total = sum(n * (bits + _SCALE_BITS.get(bits, 0)) for n, bits in self._step_weights)
-        return total / 8 / self._parts
+        return total / 8 / self._model_shards
 
     @property
     def decoding(self) -> PassTime:
@@ -86,15 +90,15 @@ class ModelTiming(NamedTuple):
         overhead = config.sizes.step_calls * profile.call_seconds
         reading = self.step_bytes / profile.bandwidth
         caches = self._cache_bytes / profile.bandwidth
-        alone, together = profile.quantized_slowdowns if self.bits < 16 else (1, 1)
+        for_one_token, for_several = profile.quantized_slowdowns if self.bits < 16 else (1, 1)
         products = sum(n / self._multiply_adds(bits) for n, bits in self._step_weights)
         attention = 2 * _TYPICAL_CONTEXT * config.decoder_layers * config.heads * config.head_size
-        attending = attention * _ATTENTION_SLOWDOWN / profile.multiply_adds[32] / self._parts
+        attending = attention * _ATTENTION_SLOWDOWN / profile.multiply_adds[32] / self._model_shards
         rest = (attending + config.vocab_size * profile.logit_seconds) / self.backend.replicas
         combined: Callable = roofline if profile.overlaps_reading else np.add
 
         def seconds(tokens: Number) -> Number:
-            slowdown = np.where(tokens == 1, alone, together)
+            slowdown = np.where(tokens == 1, for_one_token, for_several)
             weights = combined(reading * slowdown, products * tokens)
             return overhead + weights + caches + rest * tokens
 
@@ -108,8 +112,8 @@ class ModelTiming(NamedTuple):
             return None
         guess = self.config.vocab_size * profile.logit_seconds / 3
         passes = self.timed.get((self.config, self.bits))
-        # It is timed as a small difference, which other work on the machine can wipe out.
-        return max(passes.padding, _LEAST_PADDING * guess) if passes else guess
+        # Padding is timed as a small difference, which other work on the machine can wipe out.
+        return max(passes.padding, _MIN_PADDING_SHARE * guess) if passes else guess
 
     @property
     def prefill(self) -> float:
@@ -128,14 +132,14 @@ class ModelTiming(NamedTuple):
         config = self.config
         entries = 2 * config.decoder_layers * config.key_value_heads * config.head_size
         size = entries * jnp.dtype(self.backend.float_dtype).itemsize
-        return self.cached_tokens * size / self._parts / self.backend.replicas
+        return self.cached_tokens * size / self._model_shards / self.backend.replicas
 
     def _multiply_adds(self, bits: int) -> float:
-        devices = self._parts * self.backend.replicas
+        devices = self._model_shards * self.backend.replicas
         return self.backend.profile.multiply_adds[bits] * devices
 
     @property
-    def _parts(self) -> int:
+    def _model_shards(self) -> int:
         partitioner = self.backend.partitioner
         return partitioner.mesh.shape["model"] if partitioner and partitioner.split else 1
 
@@ -163,16 +167,19 @@ def time_passes(model: LoadedModel) -> PassTimes:
 
 
 def fit_passes(seconds_for: Callable[[Case], float]) -> PassTimes:
-    """The result is kept, and could rule out every draft, so a disturbed one gets more rounds."""
+    """Fits the pass times, with more rounds if other work disturbed them.
+
+    The result is cached, and a bad one could rule out every draft.
+    """
     widest = _TIMED_TOKENS[-1]
     counts = np.array(_TIMED_TOKENS)
     cases = [(1, 0, 0), (1, 0, 1), (1, 1, 1), *((widest, n, 1) for n in (0, *_TIMED_TOKENS[1:]))]
     least = dict.fromkeys(cases, math.inf)
-    for rounds in range(1, _MOST_ROUNDS + 1):
+    for rounds in range(1, _MAX_ROUNDS + 1):
         least = {case: min(seconds, seconds_for(case)) for case, seconds in least.items()}
         passes = _passes_from(least)
         per_token = passes.decoding(counts) / counts
-        if rounds >= _FEWEST_ROUNDS and (per_token[1:] < _DISTURBED_RISE * per_token[:-1]).all():
+        if rounds >= _MIN_ROUNDS and (per_token[1:] < _DISTURBED_RISE * per_token[:-1]).all():
             break
     return passes
 
