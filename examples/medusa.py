@@ -25,7 +25,7 @@ LONGEST, BATCH = 64, 128
 class Heads(nn.Module):
     @nn.compact
     def __call__(self, hidden: jax.Array, latest: jax.Array) -> jax.Array:
-        """The states [batch, HEADS, embed] that the target would reach, for its output head."""
+        """Guesses the target's next hidden states, [batch, HEADS, embed], for its output head."""
         x = nn.Dense(WIDTH)(jnp.hstack([nn.LayerNorm()(hidden), nn.LayerNorm()(latest)]))
         states = nn.DenseGeneral((HEADS, hidden.shape[-1]))(nn.gelu(x))
         return states * hidden.std(-1)[:, None, None]
@@ -74,13 +74,13 @@ def fit(target: speculative.Model, states: np.ndarray, tokens: np.ndarray, steps
         return optax.softmax_cross_entropy_with_integer_labels(logits, ids[:, 1:]).mean()
 
     @jax.jit
-    def update(params: dict, moments: optax.OptState, *arguments: object) -> tuple:
-        changes, moments = optimizer.update(jax.grad(loss)(params, *arguments), moments, params)
-        return optax.apply_updates(params, changes), moments
+    def update(params: dict, opt_state: optax.OptState, *arguments: object) -> tuple:
+        updates, opt_state = optimizer.update(jax.grad(loss)(params, *arguments), opt_state, params)
+        return optax.apply_updates(params, updates), opt_state
 
-    moments = optimizer.init(params)
+    opt_state = optimizer.init(params)
     for rows in np.random.default_rng(0).integers(len(states), size=(steps, BATCH)):
-        params, moments = update(params, moments, target, states[rows], tokens[rows])
+        params, opt_state = update(params, opt_state, target, states[rows], tokens[rows])
     return Medusa(params)
 
 

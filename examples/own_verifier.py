@@ -11,7 +11,7 @@ import speculative
 
 
 def cautious(x: jax.Array, p: jax.Array, q: jax.Array, u: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Accepts half as often as Algorithm 1, and draws from all that this leaves of p."""
+    """Accepts half as often as Algorithm 1, and draws the next token from what remains of p."""
     taken = jnp.minimum(p, q) / 2
     places = jnp.arange(len(x))
     accepted = jnp.cumprod(u * q[places, x] < taken[places, x]).sum()

@@ -20,7 +20,7 @@ import speculative
 
 PROMPTS = [f"Write a sentence about {topic}." for topic in ("a dog", "a city", "music", "rain")]
 SAMPLES = 6  # For each prompt.
-LENGTH = 15  # Of every output, so that the gradient is compiled once.
+LENGTH = 15  # Every output has this length, so that the gradient is compiled once.
 ROLLOUT = {
     "temperature": 1.0,
     "num_return_sequences": SAMPLES,
@@ -32,7 +32,7 @@ ROLLOUT = {
 
 
 def reward(text: str) -> float:
-    """The distinct words that have no e, for each token."""
+    """The number of distinct words without an e, divided by the number of tokens."""
     words = re.findall(r"[a-z]+", text.lower())
     return len({word for word in words if "e" not in word}) / LENGTH
 
@@ -53,7 +53,7 @@ def main() -> None:
     with_fixed_draft = generator.with_draft(speculative.ModelDrafter(first))
     params = speculative.load(arguments.target, None, kernels="xla").target.trainable_params()
     optimizer = optax.adam(arguments.learning_rate)
-    moments = optimizer.init(params)
+    opt_state = optimizer.init(params)
 
     def loss(
         params: dict, inputs: speculative.Inputs, sampled: jax.Array, advantages: jax.Array
@@ -65,9 +65,9 @@ def main() -> None:
         return -(jnp.exp(logprobs - sampled) * advantages[:, None]).mean()
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
-    def train(params: dict, moments: optax.OptState, *batch: object) -> tuple:
-        changes, moments = optimizer.update(jax.grad(loss)(params, *batch), moments)
-        return optax.apply_updates(params, changes), moments
+    def train(params: dict, opt_state: optax.OptState, *batch: object) -> tuple:
+        updates, opt_state = optimizer.update(jax.grad(loss)(params, *batch), opt_state)
+        return optax.apply_updates(params, updates), opt_state
 
     print("step  reward  accepted: self  fixed  a sample")
     for step in range(arguments.steps + 1):
@@ -86,7 +86,7 @@ def main() -> None:
         prompts = [prompt for prompt in PROMPTS for _ in range(SAMPLES)]
         inputs = generator.to_inputs(prompts, [result.tokens for result in results])
         sampled = np.float32([result.logprobs for result in results])
-        params, moments = train(params, moments, inputs, sampled, advantages)
+        params, opt_state = train(params, opt_state, inputs, sampled, advantages)
         generator.update_params(params)
 
 
