@@ -34,13 +34,13 @@ from speculative.results import Result
 _EOS = 1
 _SOURCE = (0, 2, 3, 0, 2, 2, 1)  # Gives a copy drafter text to match.
 _SIGNIFICANCE = 1e-4  # An exact sampler fails once in 10,000 seeds.
-_RARE = 10  # Outputs that are expected less often than this are pooled.
+_MIN_EXPECTED_COUNT = 10  # Outputs that are expected less often than this are pooled.
 _MAX_OUTPUTS = 100_000
 _MAX_LOGITS = 2**28  # A gigabyte, for all of the toy's samples.
 _TOY_SAMPLES, _REAL_SAMPLES = 50_000, 2_000
 _SAMPLES_PER_INPUT = 100  # With fewer, an input's outputs would nearly all be pooled.
-_SAMPLES_PER_CALL = 16  # They share one reading of their input.
-_GIVE_TARGET = "give target=speculative.load(...) and inputs=[...]"
+_SAMPLES_PER_CALL = 16  # The samples of one call share their input's prefill.
+_REMEDY = "give target=speculative.load(...) and inputs=[...]"
 
 
 class Exactness(NamedTuple):
@@ -131,7 +131,7 @@ def check_exactness(
     if target is None and inputs is None:
         return _on_toy(drafter, vocab_size, samples, keywords)
     if not isinstance(target, Generator) or not isinstance(inputs, list | tuple) or not inputs:
-        raise Error(f"A real target needs a generator and a list of inputs; {_GIVE_TARGET}.")
+        raise Error(f"A real target needs a generator and a list of inputs; {_REMEDY}.")
     generator = target if drafter is None else target.with_draft(drafter)
     # Few choices at each step make outputs repeat, which gives the test its power.
     narrowed = {"top_k": vocab_size, "num_beams": 1} | keywords
@@ -141,7 +141,7 @@ def check_exactness(
 def _on_real_target(
     generator: Generator, inputs: Sequence[Input], samples: int, keywords: dict[str, Any]
 ) -> Exactness:
-    """Its outputs are too many to list, so this is a test of two samples."""
+    """A real target has too many outputs to list, so this is a two-sample test."""
     if generator.drafter is None or keywords["gamma"] == 0:
         raise Error("Nothing would draft, so there is nothing to test; give a drafter and a γ.")
     if samples < _SAMPLES_PER_INPUT * len(inputs):
@@ -180,25 +180,28 @@ def _on_real_target(
     cells = _cells(outputs)
     totals = np.bincount(cells)
     observed = np.bincount(cells[: len(drafted)], minlength=cells.max() + 1)
-    by_chance = np.random.default_rng(0).multivariate_hypergeometric(totals, len(drafted))
-    distance, noise = (abs(2 * n - totals).sum() / len(outputs) for n in (observed, by_chance))
+    random_split = np.random.default_rng(0).multivariate_hypergeometric(totals, len(drafted))
+    distance, noise = (abs(2 * n - totals).sum() / len(outputs) for n in (observed, random_split))
     statistic = ((2 * observed - totals) ** 2 / totals).sum()
     # Both samples have each input equally often, which takes a degree of freedom for each.
-    freedom = len(totals) - len(inputs)
-    if not freedom:
+    degrees_of_freedom = len(totals) - len(inputs)
+    if not degrees_of_freedom:
         raise Error("The outputs are all alike or all different; set another temperature or top_k.")
-    p_value = float(stats.chi2.sf(statistic, freedom))
+    p_value = float(stats.chi2.sf(statistic, degrees_of_freedom))
     per_call = sum(len(r.tokens) for r in drafted) / sum(r.target_calls for r in drafted)
     return Exactness(p_value > _SIGNIFICANCE, float(distance), float(noise), p_value, per_call)
 
 
 def _is_unexpected(record: logging.LogRecord) -> bool:
-    """The test itself cuts its outputs."""
+    """Filters out the warning that an output was cut short, since the test cuts them itself."""
     return record.msg != CUT_SHORT
 
 
 def _cells(outputs: Sequence[tuple[int, ...]]) -> np.ndarray:
-    """Numbers each output by the longest start that it shares with enough unnumbered ones."""
+    """Assigns each output to a cell of the χ² test.
+
+    An output's cell is its longest prefix that enough unassigned outputs share.
+    """
     cells = np.full(len(outputs), -1)
     count = 0
     for length in range(max(map(len, outputs)), 0, -1):
@@ -206,7 +209,7 @@ def _cells(outputs: Sequence[tuple[int, ...]]) -> np.ndarray:
         for place in np.flatnonzero(cells < 0).tolist():
             places[outputs[place][:length]].append(place)
         for alike in places.values():
-            if len(alike) >= 2 * _RARE or length == 1:
+            if len(alike) >= 2 * _MIN_EXPECTED_COUNT or length == 1:
                 cells[alike] = count
                 count += 1
     return cells
@@ -230,7 +233,7 @@ def _on_toy(drafter: Any, vocab_size: int, samples: int, keywords: dict[str, Any
     except (TypeError, ValueError, FlaxError) as error:
         raise Error(
             f"Decoding a toy target of width {vocab_size} failed ({first_line(error)}); for a "
-            f"drafter of a real model's width, {_GIVE_TARGET}."
+            f"drafter of a real model's width, {_REMEDY}."
         ) from error
     found = traced.lower().compile()(inputs)
 
@@ -251,14 +254,12 @@ def _on_toy(drafter: Any, vocab_size: int, samples: int, keywords: dict[str, Any
 def _require_toy_sized(drafter: Any, inputs: Inputs, length: int) -> None:
     """All samples are one batch, so a real model would take many gigabytes."""
     if isinstance(drafter, str | os.PathLike):
-        raise Error(f"A draft's name means nothing for a toy target; {_GIVE_TARGET}.")
+        raise Error(f"A draft's name means nothing for a toy target; {_REMEDY}.")
     parts = jax.tree.leaves(drafter, is_leaf=lambda node: isinstance(node, ModelDrafter))
     models = [part.model for part in parts if isinstance(part, ModelDrafter)]
     vocab_size = max((getattr(model, "vocab_size", 0) for model in models), default=0)
     if len(inputs.prefix) * length * vocab_size > _MAX_LOGITS:
-        raise Error(
-            f"A draft model of {vocab_size} tokens is too large for the toy; {_GIVE_TARGET}."
-        )
+        raise Error(f"A draft model of {vocab_size} tokens is too large for the toy; {_REMEDY}.")
 
 
 def _probabilities(target: Any, length: int, options: Options) -> np.ndarray:
@@ -286,7 +287,7 @@ def _probabilities(target: Any, length: int, options: Options) -> np.ndarray:
 def _pearson(observed: np.ndarray, expected: np.ndarray) -> float:
     if observed[expected == 0].any():
         return 0.0
-    is_rare = expected < _RARE
+    is_rare = expected < _MIN_EXPECTED_COUNT
     pooled: Sequence[np.ndarray] = [
         np.append(counts[~is_rare], counts[is_rare].sum()) for counts in (observed, expected)
     ]

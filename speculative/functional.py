@@ -27,7 +27,7 @@ from speculative.policy.policy import Policy
 
 
 class Decoded(NamedTuple):
-    """With `num_return_sequences`, each input has so many rows in turn."""
+    """With `num_return_sequences`, each input has that many consecutive rows."""
 
     tokens: Int[Array, "batch max_new_tokens"]  # Generated ids only, then zeros.
     length: Int[Array, " batch"]
@@ -64,7 +64,7 @@ def decode(
     is_array = isinstance(temperature, jax.Array | np.ndarray)
     if is_array and keywords.get("num_beams", 1) != 1:
         raise Error("Beam search takes no temperature; leave it or num_beams out.")
-    # An array gets the program that samples, in which a row at 0 is greedy.
+    # An array of temperatures selects the sampling program, in which a row at 0 is greedy.
     known = {"max_new_tokens": max_new_tokens, "temperature": 1.0 if is_array else temperature}
     search = {"beam_search": target.beam_search} if isinstance(target, LoadedModel) else {}
     options = Options.from_keywords(search | keywords | known_seed | known)
@@ -155,7 +155,7 @@ def _temperatures(given: Array, batch: int) -> Float[Array, " batch"]:
 
 
 def _seeding(seed: int | Array, batch: int) -> tuple[Array, Array]:
-    """The seed and the index of each row. A key fills both, so that its 64 bits count."""
+    """The seed, and each row's index. A key determines both, so that all its 64 bits count."""
     index = jnp.arange(batch)
     if not isinstance(seed, jax.Array):
         return jnp.uint32(seed), index

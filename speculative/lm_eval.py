@@ -72,7 +72,7 @@ class SpeculativeLM(TemplateLM):
         checked = {"batch_size": self._batch_size, "chat_template_kwargs": self._template_kwargs}
         Options.check_given(self._decoding | self._languages | checked | {"chat": True})
         _check_device(device)
-        self._thinks, end = map(model_args.get, _THINKING)
+        self._enable_thinking, end = map(model_args.get, _THINKING)
         self._think_end = int(end) if isinstance(end, str) and end.isdecimal() else end
         self._has_dropped_system = False
 
@@ -129,8 +129,8 @@ class SpeculativeLM(TemplateLM):
     ) -> str:
         variables = {**(self._template_kwargs or {})}
         variables["continue_final_message"] = not add_generation_prompt
-        if self._thinks is not None:
-            variables["enable_thinking"] = self._thinks
+        if self._enable_thinking is not None:
+            variables["enable_thinking"] = self._enable_thinking
         try:
             return self.tokenizer.render_chat(Conversation.parse(chat_history, variables))
         except Error as error:
@@ -146,7 +146,7 @@ class SpeculativeLM(TemplateLM):
     def _loglikelihood_tokens(
         self, requests: list[tuple[tuple[str, str], list[int], list[int]]], **_: Any
     ) -> list[tuple[float, bool]]:
-        if self._thinks:
+        if self._enable_thinking:
             raise Error("A likelihood leaves no room to think; leave enable_thinking out.")
         found = {}
         for number, answer in self._scored([request[1:] for request in requests]):
@@ -195,8 +195,8 @@ class SpeculativeLM(TemplateLM):
         return texts
 
     def _scored(self, pairs: Sequence[_Pair]) -> Iterator[tuple[int, tuple[float, bool]]]:
-        """Each pair's number and answer. Pairs of like length, or of one context, go together."""
-        fitted = [self._fitted(*pair) for pair in pairs]
+        """Yields each pair's index and score, batching pairs of similar length or one context."""
+        fitted = [self._truncated_pair(*pair) for pair in pairs]
 
         def longest_first(number: int) -> tuple:
             prompt, continuation = fitted[number]
@@ -211,8 +211,10 @@ class SpeculativeLM(TemplateLM):
                     yield number, (score.total, score.is_greedy)
                 advance(len(numbers))
 
-    def _fitted(self, context: list[int], continuation: list[int]) -> tuple[Prompt, list[int]]:
-        """A long context loses its start."""
+    def _truncated_pair(
+        self, context: list[int], continuation: list[int]
+    ) -> tuple[Prompt, list[int]]:
+        """Fits a pair into `max_length` by dropping the start of its context."""
         room = self.max_length
         if len(continuation) > room:
             raise Error(
@@ -221,7 +223,9 @@ class SpeculativeLM(TemplateLM):
             )
         if self.backend == "causal":
             room -= len(continuation) - 1  # The last token is never read.
-        prompt = Prompt(0, self._cut(context, room) or [self.prefix_token_id], len(context) > room)
+        prompt = Prompt(
+            0, self._truncate_left(context, room) or [self.prefix_token_id], len(context) > room
+        )
         if (code := self._languages["target_lang"]) is None:
             return prompt, continuation
         # As in `score`, the decoder reads the language first.
@@ -229,8 +233,8 @@ class SpeculativeLM(TemplateLM):
         first = [] if special.forced_first is None else [special.forced_first]
         return prompt._replace(start=special.start), [*first, *continuation]
 
-    def _cut(self, tokens: list[int], room: int) -> list[int]:
-        """The end of the tokens, after the language's code if they open with one."""
+    def _truncate_left(self, tokens: list[int], room: int) -> list[int]:
+        """Keeps the last tokens, and a leading language code if there is one."""
         if len(tokens) <= room:
             return tokens
         kept = int(self.tokenizer.languages.is_code(tokens[0]))
@@ -243,7 +247,7 @@ class SpeculativeLM(TemplateLM):
         return list(self.generator.input_processor.read(0, text, languages, "A context").tokens)
 
     def _requests(self, contexts: dict[int, str], gen_kwargs: dict[str, Any]) -> list[Request]:
-        """Longest first, which is the order in which the scheduler takes them."""
+        """The requests, longest first, which is the order in which the scheduler takes them."""
         given = dict(normalize_gen_kwargs(gen_kwargs))
         new_tokens = given.pop("max_gen_toks")
         total = given.pop("max_length", None)
@@ -255,7 +259,7 @@ class SpeculativeLM(TemplateLM):
         shared = self._options(given)
         requests = []
         for number, context in contexts.items():
-            tokens = self._cut(self._context(context, shared), room)
+            tokens = self._truncate_left(self._context(context, shared), room)
             # `hf` limits the whole sequence, so an encoder-decoder also gets its input's length.
             limit = (total or len(tokens) + new_tokens) - (len(tokens) if is_causal else 1)
             if limit < 1:
@@ -270,7 +274,7 @@ class SpeculativeLM(TemplateLM):
         return sorted(requests, key=lambda request: -len(request.prompt.tokens))
 
     def _options(self, given: dict[str, Any]) -> Options:
-        """From a task's generation_kwargs, which have transformers' names. Lengths come later."""
+        """Converts a task's generation_kwargs from transformers' names. Lengths are set later."""
         source = self.generator.source
         samples = given.pop("do_sample")
         for name in given.keys() & {"chat", "chat_template_kwargs"}:  # The text is rendered by now.
@@ -295,7 +299,7 @@ class SpeculativeLM(TemplateLM):
         return dataclasses.replace(options, stop=[*options.stop, *until])
 
     def _text(self, request: Request) -> str:
-        """Without special tokens, T5's sentinels among them, from any thinking to a stop."""
+        """The text between any thinking and a stop string, without special tokens or sentinels."""
         tokenizer = self.tokenizer
         until = list(request.options.stop)
         output = list(request.completions[0].tokens)
@@ -354,13 +358,13 @@ def _check_device(device: str | None) -> None:
 
 
 def _context_length(target: Target) -> int:
-    """By the harness's own rule, which reads transformers' config and then the tokenizer."""
+    """The context length by the harness's rule: from transformers' config, then the tokenizer."""
     checkpoint = target.checkpoint
     tokenizer = target.tokenizer
     config = None
     length = types.SimpleNamespace(model_max_length=tokenizer and tokenizer.max_length)
     if isinstance(checkpoint, HuggingFaceCheckpoint):
-        import transformers  # Only now that the tokenizer's thread has imported it.
+        import transformers  # The tokenizer's thread has finished importing it by now.
 
         config = transformers.AutoConfig.for_model(**copy.deepcopy(checkpoint.config_json))
     return min(resolve_max_length(config, length), checkpoint.config.max_positions)

@@ -36,9 +36,9 @@ class Result:
     beams: list[Beam] | None  # Best first; None without beam search.
     blocks: traces.Trace = dataclasses.field(repr=False)  # Empty with beam search.
     draft: str = "none"  # The drafter that was used, as `load` would name it.
-    cached_tokens: int = 0  # Of the input: those that the target did not have to read again.
+    cached_tokens: int = 0  # Input tokens that the target did not have to prefill again.
     seed: int | None = None  # When sampling: the seed that repeats the call.
-    logprobs: list[float] | None = None  # On request: of the raw logits, or as sampled.
+    logprobs: list[float] | None = None  # If asked for: from the raw logits, or as sampled.
 
     def to_json(self) -> dict[str, Any]:
         fields = {k: v for k, v in vars(self).items() if k != "blocks" and v is not None}

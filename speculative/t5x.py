@@ -28,7 +28,7 @@ __all__ = ["SpeculativeModel", "draft_metrics"]
 
 _ACTIVATIONS = (("relu",), ("gelu", "linear"))
 _SAMPLING = {"temperature", "topk", "topp", "max_decode_steps", "rescale_log_probs"}
-_UNDERSTOOD = {
+_SUPPORTED_ARGUMENTS = {
     decoding.beam_search: {"alpha", "max_decode_len"},
     decoding.temperature_sample: _SAMPLING,
 }
@@ -99,29 +99,37 @@ class SpeculativeModel(models.EncoderDecoderModel):
 
     def _decode(self, params: PyTree, source: Array, is_prompted: bool, **given: Any) -> Decodes:
         """Decodes as `decode_fn` would with the arguments `given`."""
-        function, s = _settings(self._model.decode_fn, given)
+        function, settings = _settings(self._model.decode_fn, given)
         dtype = jax.numpy.dtype(self.module.config.dtype).name
         drafts = [CopyDraftConfig()] if self._drafts is None else self._drafts
         replicas = pxla.thread_resources.env.physical_mesh.shape.get("data", 1)
-        inside = T5xDecoding(params, dtype, s["eos_id"], drafts, self._drafts is None, replicas)
-        length = s["inputs"].shape[1]
-        count = s["num_decodes"]
-        prefix = s["inputs"] if is_prompted else s["inputs"][:, :1]
+        decoder = T5xDecoding(
+            params, dtype, settings["eos_id"], drafts, self._drafts is None, replicas
+        )
+        length = settings["inputs"].shape[1]
+        count = settings["num_decodes"]
+        prefix = settings["inputs"] if is_prompted else settings["inputs"][:, :1]
         if function is decoding.beam_search:
-            options = dataclasses.replace(self._options, num_beams=count, length_penalty=s["alpha"])
-            return inside.beam_search(source, prefix, s["max_decode_len"] or length, options)
+            options = dataclasses.replace(
+                self._options, num_beams=count, length_penalty=settings["alpha"]
+            )
+            return decoder.beam_search(
+                source, prefix, settings["max_decode_len"] or length, options
+            )
 
-        greedy = s["temperature"] <= decoding.MIN_TEMPERATURE or s["topk"] == 1
+        greedy = settings["temperature"] <= decoding.MIN_TEMPERATURE or settings["topk"] == 1
         options = dataclasses.replace(
             self._options,
-            temperature=0 if greedy else s["temperature"],
-            top_k=s["topk"],
-            top_p=s["topp"] or None,
-            max_new_tokens=min(length, s["max_decode_steps"] or length),
+            temperature=0 if greedy else settings["temperature"],
+            top_k=settings["topk"],
+            top_p=settings["topp"] or None,
+            max_new_tokens=min(length, settings["max_decode_steps"] or length),
             num_return_sequences=1 if greedy else count,
         )
-        seed = 0 if s["decode_rng"] is None else jax.random.bits(s["decode_rng"])
-        decodes = inside.sample(source, prefix, length, options, seed, s["rescale_log_probs"])
+        seed = 0 if settings["decode_rng"] is None else jax.random.bits(settings["decode_rng"])
+        decodes = decoder.sample(
+            source, prefix, length, options, seed, settings["rescale_log_probs"]
+        )
         return jax.tree.map(lambda array: array.repeat(count // options.samples, 1), decodes)
 
 
@@ -143,7 +151,7 @@ def _settings(decode_fn: Any, given: dict[str, Any]) -> tuple[Callable, dict[str
     while isinstance(decode_fn, functools.partial):
         decode_fn, given = decode_fn.func, decode_fn.keywords | given
     function = inspect.unwrap(decode_fn)
-    if function not in _UNDERSTOOD:
+    if function not in _SUPPORTED_ARGUMENTS:
         raise Error(f"decode_fn is {decode_fn}; use T5X's beam_search or temperature_sample.")
     if function is not decode_fn:
         try:
@@ -151,7 +159,7 @@ def _settings(decode_fn: Any, given: dict[str, Any]) -> tuple[Callable, dict[str
         except ValueError as error:
             raise Error("decode_fn has a gin scope or a wrapper; bind it without one.") from error
     defaults = {name: p.default for name, p in inspect.signature(function).parameters.items()}
-    for name in given.keys() - _UNDERSTOOD[function] - _FROM_THE_MODEL - _UNUSED:
+    for name in given.keys() - _SUPPORTED_ARGUMENTS[function] - _FROM_THE_MODEL - _UNUSED:
         if name not in defaults or given[name] != defaults[name]:
             raise Error(f"{function.__name__}.{name} is not supported; leave it out.")
     return function, defaults | given
