@@ -43,7 +43,7 @@ FLAGS = (
     *flags.HARDWARE,
     *flags.GIN,
 )
-_OF_TASKS = ("task", "split", "module_import", "tfds_data_dir")
+_TASK_FLAGS = ("task", "split", "module_import", "tfds_data_dir")
 
 
 def run(arguments: flags.Arguments) -> None:
@@ -56,7 +56,7 @@ def run(arguments: flags.Arguments) -> None:
         raise Error("spec_bench is for evaluate; give distill other inputs, with --input FILE.")
     if "task" in given and ("input" in given or arguments.texts):
         raise Error("Both a task and input were given; leave one of them out.")
-    if "task" not in given and (stray := given.keys() & _OF_TASKS):
+    if "task" not in given and (stray := given.keys() & _TASK_FLAGS):
         raise Error(f"{min(stray)} goes with a task; add --task, or leave it out.")
     chat = calls["generate"].get("chat", False)
 
@@ -68,20 +68,20 @@ def run(arguments: flags.Arguments) -> None:
     target = distillation.open_target(config, load["target"], LoadOptions.among(load))
     options = distillation.writing_options(target, calls["generate"])
     if source is None:
-        inputs = _of_task(given, target, options, version)
+        inputs = _task_inputs(given, target, options, version)
     else:
         inputs = ((f"Line {line}", each) for line, each in source.contents(target.tokenizer))
     done = distillation.run(config, target, options, inputs, LoadOptions.among(load), began)
     print(json.dumps(done.to_json(), indent=1))
 
 
-def _of_task(
+def _task_inputs(
     given: dict[str, Any], target: "Target", options: Options, version: int
 ) -> Iterator[tuple]:
     from speculative.evaluation import seqio_tasks
     from speculative.processing.input_processor import InputProcessor
 
-    names = given.keys() & {*_OF_TASKS, "field", "prefix", "limit"}
+    names = given.keys() & {*_TASK_FLAGS, "field", "prefix", "limit"}
     keywords: dict[str, Any] = {"split": "train"} | {name: given[name] for name in names}
     task = EvalConfig(**keywords)
     found = seqio_tasks.stream_inputs(task, InputProcessor.of(target, version), options)

@@ -102,7 +102,7 @@ GIN = (
 
 @dataclasses.dataclass(frozen=True)
 class Arguments:
-    flags: dict[str, Any]  # Only those that were given.
+    flags: dict[str, Any]  # Holds only the flags that were given.
     texts: list[str]
 
 
@@ -132,7 +132,7 @@ def parse(argv: Sequence[str], known: Sequence[Flag], usage: str) -> Arguments |
 
 
 def _refuse_a_second_value(flag: absl_flags.Flag) -> None:
-    """absl would keep the last."""
+    """Refuses a flag that is repeated with another value. absl would silently keep the last."""
     parse = flag.parse
 
     def parse_once(argument: str) -> None:

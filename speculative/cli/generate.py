@@ -82,7 +82,8 @@ def run(arguments: flags.Arguments) -> None:
     source.refuse_long_inputs(target, options)
     as_json = arguments.flags.get("json") or options.logprobs or "keep_field" in arguments.flags
     live = single_host and sys.stdout.isatty() and not (as_json or trace)
-    # A person is waiting for each text, unless a file or a batch size asks for throughput.
+    # Texts are decoded one at a time for a person who is waiting, unless a file or a batch size
+    # asks for throughput.
     if source.interactive or (live and arguments.texts and options.batch_size is None):
         options = dataclasses.replace(options, batch_size=1)
 
@@ -103,7 +104,7 @@ def run(arguments: flags.Arguments) -> None:
     first = options.batch_size or (FIRST_WINDOW if compare else source.first_window())
 
     def first_call() -> tuple[list["Prompt"], Options]:
-        """A guess. An input that is refused will be reported in its turn."""
+        """Guesses the first batch, to compile it early. A bad input is reported later, in order."""
         read = InputProcessor.of(target).prompt
         prompts = []
         with contextlib.suppress(Error):
@@ -169,7 +170,7 @@ def _decode(
     streams: bool,
     compare: bool,
 ) -> Iterator[tuple[_Input, list[_Pair]]]:
-    """The inputs in order. A blank input has no results, nor has one that Ctrl-C cut off."""
+    """Yields each input with its results. A blank one has none, nor has one that Ctrl-C cut."""
     from speculative.processing.streams import Stream
 
     requests = [entry.request for entry in window if entry.request]
@@ -195,7 +196,7 @@ def _decode(
 def _compared(
     generator: "Generator", outputs: "OutputProcessor", window: list[_Input]
 ) -> tuple[list[list[Result]], list[list[Result]]]:
-    """Each input's results as they were asked for, and from plain decoding."""
+    """Each input's results with the requested options, and with plain decoding."""
     from speculative.profiling.benchmark import warm
 
     entries = [(row, request) for row, request in window if request]
@@ -207,13 +208,12 @@ def _compared(
         ]
         return [outputs.results(each) for each in generator.scheduler().complete(requests)]
 
-    # Windows take turns, so that neither side is always first.
+    # The order alternates from window to window, so that neither side is always first.
     is_plain_first = bool(entries) and entries[0][1].prompt.index // len(entries) % 2
     sides: list[dict[str, Any]] = [{}, {"gamma": 0}]
     order = -1 if is_plain_first else 1
-    drafted, plain = [warm(generator, functools.partial(decode, s)) for s in sides[::order]][
-        ::order
-    ]
+    decoded = [warm(generator, functools.partial(decode, side)) for side in sides[::order]]
+    drafted, plain = decoded[::order]
     return drafted, plain
 
 

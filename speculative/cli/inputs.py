@@ -41,9 +41,9 @@ class Source(NamedTuple):
     rows: Callable[["Tokenizer | None"], Iterator[Row]]
     total: int | None  # None for a pipe.
     interactive: bool = False  # Whether a person is typing the inputs, and awaits each answer.
-    max_bytes: int = 0  # Of the longest input; 0 for a pipe.
+    max_bytes: int = 0  # The size of the longest input; 0 for a pipe.
     mean_bytes: float = 0
-    fingerprint: str | None = None  # Of all the rows; None for a pipe.
+    fingerprint: str | None = None  # A digest of all the rows; None for a pipe.
     has_settings: bool = False  # Whether any row of a file has settings of its own.
 
     def contents(self, tokenizer: "Tokenizer | None") -> Iterator[tuple[int, Content]]:
@@ -57,7 +57,7 @@ class Source(NamedTuple):
             yield row.line, row.contents[0]
 
     def refuse_long_inputs(self, target: "Target", options: Options) -> None:
-        """Before the weights load. Rereads the file only if an input may be over the limit."""
+        """Refuses a long input before the weights load. Rereads the file only if needed."""
         from speculative.processing.input_processor import InputProcessor
 
         input_processor = InputProcessor.of(target)
@@ -73,7 +73,10 @@ class Source(NamedTuple):
                 )
 
     def first_window(self) -> int:
-        """On an accelerator, a small batch would take longer to compile than a full one to run."""
+        """The size of the first window of inputs.
+
+        On an accelerator, a small batch would take longer to compile than a full one to run.
+        """
         import jax
 
         is_file = self.total is not None
@@ -82,7 +85,7 @@ class Source(NamedTuple):
     def windows(
         self, items: Iterable[T], first: int, largest: int, single_host: bool
     ) -> Iterator[list[T]]:
-        """Groups of `first` items and then of more: results start early, and batches fill up."""
+        """Groups items into growing windows, so that results start early and batches fill up."""
         # Several hosts must form the same windows, whenever their inputs arrive.
         is_live = self.total is None and single_host
         remaining = _with_pauses(items, max(first, largest)) if is_live else iter(items)
@@ -137,7 +140,7 @@ def open_inputs(
     answers_rows: bool = False,
     version: int = INPUT_VERSION,
 ) -> Source:
-    """Each row has an input, and then the columns `beside` it.
+    """Opens a command's inputs. Each row holds an input, followed by the columns `beside`.
 
     With `answers_rows`, each row gets an output line, even if only its other fields are filled.
     A file is read through once here, so that a bad line is reported before the weights load.
@@ -179,7 +182,7 @@ def open_inputs(
 
     if has_pipe:
         return Source(rows, None, interactive=path == "-" and sys.stdin.isatty())
-    return _surveyed(Source(rows, None), read(defaults), defaults.keep_fields)
+    return _with_statistics(Source(rows, None), read(defaults), defaults.keep_fields)
 
 
 def _prefixed(row: Row, prefix: str, options: ReadOptions) -> Row:
@@ -191,7 +194,7 @@ def _prefixed(row: Row, prefix: str, options: ReadOptions) -> Row:
 
 
 def _with_every_kept_field(rows: Iterator[Row], options: ReadOptions) -> Iterator[Row]:
-    """A field that a row lacks is None. A pipe has no first pass to catch a misspelt name."""
+    """Fills a missing kept field with None, and warns: a pipe has no first pass to catch typos."""
     unreported = set(options.keep_fields)
     for row in rows:
         for name in unreported - row.kept.keys() if row.contents else ():
@@ -200,8 +203,8 @@ def _with_every_kept_field(rows: Iterator[Row], options: ReadOptions) -> Iterato
         yield row._replace(kept={name: row.kept.get(name) for name in options.keep_fields})
 
 
-def _surveyed(source: Source, rows: Iterator[Row], keep_fields: Sequence[str]) -> Source:
-    """With the figures of a first pass. What is wrong in every row is refused as a wrong flag."""
+def _with_statistics(source: Source, rows: Iterator[Row], keep_fields: Sequence[str]) -> Source:
+    """Adds statistics from a first pass. A fault in every row is refused as a wrong flag."""
     total = max_bytes = sum_bytes = 0
     digest = xxhash.xxh3_128()
     unseen = set(keep_fields)
@@ -209,9 +212,9 @@ def _surveyed(source: Source, rows: Iterator[Row], keep_fields: Sequence[str]) -
     has_settings = False
     for row in rows:
         size = _num_bytes(row)
-        total = total + 1
+        total += 1
         max_bytes = max(max_bytes, size)
-        sum_bytes = sum_bytes + size
+        sum_bytes += size
         digest.update(row.to_bytes())
         unseen -= row.kept.keys()
         first_error = first_error or row.error

@@ -24,14 +24,15 @@ if TYPE_CHECKING:
     from speculative.runs.output_file import OutputFile
     from speculative.runs.resuming import Json
 
-# A window is stored when all of its rows are done, so it is what a kill can cost. For each device
-# it has so many inputs or bytes at most, or so many batches of a size that the user gave.
+# A window is stored once all of its rows are done, so a kill loses at most one window. It holds at
+# most this many inputs and bytes for each device, and this many batches of a size that the user
+# set.
 _WINDOW_INPUTS = 256
 _WINDOW_BYTES = 1 << 18
 _WINDOW_BATCHES = 8
 _OTHER_FORMATS = (".csv", ".tsv", ".parquet", ".gz", ".bz2", ".xz")
 _INPUT_FLAGS = ("field", "keep_field", "keep_blank_lines", "prefix", "limit", "ignore_row_settings")
-# A job may go on with other values of these, as it must after running out of memory.
+# A job may resume with other values of these, as it must after running out of memory.
 _SPEED_SETTINGS = ("batch_size", "kernels", "model_parallel", "draft_beams")
 _DRAFT_SETTINGS = ("draft", "gamma", "draft_nodes")
 
@@ -69,7 +70,8 @@ def run(arguments: flags.Arguments, calls: settings.Calls, single_host: bool) ->
         _resume(file, arguments, source, target, load, options)
 
         decoder = _Decoder(target, load, row_options, version)
-        total = _fill(file, _windows(source, target, options, single_host), decoder, source.total)
+        windows = _windows(source, target, options, single_host)
+        total = _write_missing_lines(file, windows, decoder, source.total)
         errors, first_error = file.finish()
 
     for line in decoder.summary():
@@ -99,15 +101,15 @@ def _resume(
     identity |= resuming.input_setting(resuming.input_version(file.manifest))
     if options.chat and target.tokenizer:
         models[load["target"]]["chat template"] = provenance.of_template(target.tokenizer)
-    free: Sequence[str] = _SPEED_SETTINGS
+    may_change: Sequence[str] = _SPEED_SETTINGS
     # A row may sample although the command does not.
     may_sample = source.has_settings and options.chosen_verifier != "coupled"
     if not (options.depends_on_draft or may_sample):
-        free = (*free, *_DRAFT_SETTINGS)  # The tokens are the target's, whatever drafts.
+        may_change = (*may_change, *_DRAFT_SETTINGS)  # The draft cannot change the tokens.
     else:
         models |= provenance.of_drafts(draft_configs(load["draft"], target))
-    identity = {name: value for name, value in identity.items() if name not in free}
-    models |= provenance.of_objects(load | options.keywords, without=free)
+    identity = {name: value for name, value in identity.items() if name not in may_change}
+    models |= provenance.of_objects(load | options.keywords, without=may_change)
     file.resume(identity, Options().keywords, models, source.fingerprint)
 
 
@@ -126,10 +128,10 @@ def _windows(
     return source.windows(indexed, first, largest, single_host)
 
 
-def _fill(
+def _write_missing_lines(
     file: "OutputFile", windows: Iterator[list[_Indexed]], decoder: "_Decoder", inputs: int | None
 ) -> int:
-    """Adds the lines that the file lacks, and gives the number of all its lines."""
+    """Writes the lines that the file lacks, and returns its total number of lines."""
     total = found = 0
     with progress.bar("Decoding", inputs) as advance:
         for window in windows:
@@ -139,8 +141,8 @@ def _fill(
                 if found == total and found + stored:
                     logger.info("Resuming after line %d of %s.", found + stored, file.name)
                 file.append(list(zip(rows, decoder.lines(window), strict=True))[stored:])
-            total = total + len(rows)
-            found = found + stored
+            total += len(rows)
+            found += stored
             advance(len(window), timed=stored < len(rows))
     return total
 
@@ -170,7 +172,7 @@ class _Decoder:
         return self._generator.output_processor()
 
     def copies(self, row: Row) -> int:
-        """The row's number of lines, whatever becomes of the row."""
+        """The number of output lines for the row, even if it fails."""
         with contextlib.suppress(Error):
             return self._options.of(row).num_return_sequences
         return self._options.common.num_return_sequences
@@ -188,7 +190,7 @@ class _Decoder:
         ]
 
     def _request(self, index: int, row: Row) -> "Request | str":
-        """Or why there is none, which for a blank row is empty."""
+        """The row's request, or else its error message, which is empty for a blank row."""
         if not row.contents:
             return row.error
         given = row.contents[0]
@@ -202,14 +204,14 @@ class _Decoder:
             # If the simplest input fails too, the settings are at fault, and that ends the job.
             are_ids = isinstance(given, list) and not common.chat
             processor.prompt(index, [0] if are_ids else "a", common)
-            return _located(row, error)
+            return _with_line_number(row, error)
 
     def _fields(self, row: Row, request: "Request | str") -> list[Mapping[str, object]]:
         copies = self.copies(row)
         if isinstance(request, str):
             return [{"error": request} if request else display.BLANK] * copies
         if request.error:
-            return [{"error": _located(row, request.error)}] * copies
+            return [{"error": _with_line_number(row, request.error)}] * copies
         results = self._outputs.results(request)
         for result in results:
             self._summary.add(result, None)
@@ -221,6 +223,6 @@ class _Decoder:
         return self._summary.lines(self._options.common, self._generator.programs.seconds)
 
 
-def _located(row: Row, error: Error) -> str:
+def _with_line_number(row: Row, error: Error) -> str:
     label = f"Line {row.line}"
     return str(error) if str(error).startswith(label) else f"{label}: {error}"

@@ -9,9 +9,9 @@ def run(argv: Sequence[str]) -> None:
     importlib.import_module("speculative.lm_eval")  # Registers the back end.
     from lm_eval.__main__ import cli_evaluate
 
-    usual = sys.argv
+    original_argv = sys.argv
     sys.argv = ["speculative lm_eval", *argv]
     try:
         cli_evaluate()
     finally:
-        sys.argv = usual
+        sys.argv = original_argv

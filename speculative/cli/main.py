@@ -36,12 +36,13 @@ COMMANDS = {
     "distill": "Train a draft on what the target writes for your inputs.",
     "ngram": "Count a unigram or bigram drafter from a text file.",
 }
-# Its flags are the harness's own.
+# This command's flags are the harness's own.
 _HARNESS = {"lm_eval": "Run lm-evaluation-harness, with --model speculative available."}
 _OUT_OF_MEMORY = "Out of memory; use a smaller model, batch_size or max_input_tokens."
 _SIGNAL_DELAY_SECONDS = 0.05
 _MAX_MESSAGE_LENGTH = 1000
-# Imports make many objects and little garbage, so Python's 700 would spend much of a start looking.
+# Imports create many objects and little garbage. With Python's default threshold of 700, the
+# garbage collector would take much of the start-up time.
 _ALLOCATIONS_PER_COLLECTION = 50_000
 # The threads that read weights need the GIL often, and briefly, while transformers is imported.
 _SWITCH_SECONDS = 0.0005
@@ -109,7 +110,7 @@ def _run(argv: Sequence[str] | None) -> int:
     try:
         _dispatch(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
-    except PartlyFailed as error:  # Unlike other errors, it is no reason to run the job again.
+    except PartlyFailed as error:  # Status 2 says that a rerun would not help.
         return _fail(str(error), status=2)
     except Error as error:
         return _fail(str(error))

@@ -81,7 +81,7 @@ def run(arguments: flags.Arguments) -> None:
 
 
 def _describe(name: str, report: dict[str, Any]) -> str:
-    used, has, weights = (
+    used, available, weights = (
         f"{report[key] / 2**30:.1f} GiB"
         for key in ("bytes_per_chip", "memory_per_chip", "weight_bytes_per_chip")
     )
@@ -96,7 +96,7 @@ def _describe(name: str, report: dict[str, Any]) -> str:
         f"{report['kernels']} kernels, batch {report['batch_size']}",
         f"Lengths: {report['max_input_tokens']} tokens in, {report['max_new_tokens']} out",
         f"Draft: {one_line(report['draft'])}, γ {report['gamma']}{tree}",
-        f"Memory on a chip: {used} of {has}, {source} (weights {weights})",
+        f"Memory on a chip: {used} of {available}, {source} (weights {weights})",
         f"Estimate from {speed['basis']}: {speed['plain_tokens_per_second']:.0f} tokens a second "
         f"plainly, and {speed['tokens_per_second']:.0f} with the draft if α is "
         f"{speed['assumed_alpha']}",
@@ -118,6 +118,6 @@ def _describe(name: str, report: dict[str, Any]) -> str:
         verdict = "fits" if step["fits"] else "too small"
         lines.append(
             f"Training {one_line(step['student'])}, {step['trained_weights'] / 1e6:.0f}M weights, "
-            f"batch {step['batch_size']}: {size} of {has}, {verdict}"
+            f"batch {step['batch_size']}: {size} of {available}, {verdict}"
         )
     return "\n".join(lines)

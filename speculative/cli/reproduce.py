@@ -120,8 +120,8 @@ def _resume(
         for config, draft in zip(named, drafts, strict=True)
         if not isinstance(config, str)
     }
-    usual = SCALES[given.get("scale", "paper" if jax.default_backend() == "tpu" else "laptop")]
-    changes: dict[str, Any] = {name: given[name] for name in vars(usual) if name in given}
+    preset = SCALES[given.get("scale", "paper" if jax.default_backend() == "tpu" else "laptop")]
+    changes: dict[str, Any] = {name: given[name] for name in vars(preset) if name in given}
     for name, value in changes.items():
         if name == "draft":
             changes[name] = tuple(pinned_draft(d) if isinstance(d, str) else d.name for d in named)
@@ -129,7 +129,7 @@ def _resume(
             changes[name] = tuple(map(pinned_draft, value))
         elif name.endswith(("target", "draft")):  # These take words such as none too.
             changes[name] = pinned_draft(value)
-    scale = dataclasses.replace(usual, **changes, own_drafts=changes.get("draft", ()))
+    scale = dataclasses.replace(preset, **changes, own_drafts=changes.get("draft", ()))
     vocabulary = pinned(given.get("vocabulary"))
     revision = given.get("revision") or folder.revision_of(scale.target)
     loading = LoadOptions.among(given | {"vocabulary": vocabulary, "revision": revision})
@@ -137,9 +137,9 @@ def _resume(
     # Sample sizes may change between runs: more pieces are measured, or fewer are used.
     identity = {name: getattr(scale, name) for name in ("target", "draft", "lm_target", "lm_draft")}
     identity |= {flag.name: given.get(flag.name) for flag in flags.HARDWARE}
-    if _is_only_beyond(planned):  # Its pieces name their drafts, so any may join a run.
+    if _is_only_beyond(planned):  # Its log keys name their drafts, so any draft may join a run.
         suits_tables = len(scale.draft) <= len(DRAFTS) and "auto" not in scale.draft
-        first = scale.draft if suits_tables else usual.draft
+        first = scale.draft if suits_tables else preset.draft
         identity["draft"] = folder.read_manifest().get("settings", {}).get("draft", first)
     models = loader.fingerprints(planned)
     records = folder.resume(identity | {"vocabulary": vocabulary}, {}, models, LoggedPiece)

@@ -1,4 +1,4 @@
-"""Gives each row its options: the command's, under the settings of the row's own request."""
+"""Gives each row its options: the command's, overridden by the row's own settings."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +19,7 @@ class RowOptions:
         self._defaults = defaults
         self.common = target.options(given, **defaults)
         self._has_warned = False
-        if self.common.constraint:  # One that the model cannot write is refused before it loads.
+        if self.common.constraint:  # An impossible constraint is refused before the weights load.
             from speculative.processing.input_processor import InputProcessor
 
             InputProcessor.of(target).prompt(0, "a", self.common)

@@ -43,7 +43,7 @@ _INCLUDE = re.compile(r"""^(include\s+)(['"])(.+?)\2""", re.MULTILINE)
 
 @replay.importing()
 def read(arguments: Arguments, needs_target: bool = True) -> Calls:
-    """Only what was given, by a flag or else by gin."""
+    """The keywords that were given for each call. A flag overrides gin."""
     literals = {name for name, option in DECLARATIONS.items() if option.domain.flag == "literal"}
     flags = {k: parse_literal(v) if k in literals else v for k, v in arguments.flags.items()}
     bound = _read_gin(flags.get("gin_file", []), flags.get("gin_bindings", []))

@@ -125,7 +125,7 @@ def _sweeps(given: Keywords, base: Keywords) -> list[list[Keywords]]:
 
 
 def _options(target: "Target", sweep: list[Keywords]) -> list[Options]:
-    """Overrides a checkpoint's beams. Verifiers are alike when greedy, so only one is kept."""
+    """A sweep's options, without a checkpoint's beams. Greedy decoding keeps just one verifier."""
     base = target.options(ONE_SEQUENCE | sweep[0])
     return [
         dataclasses.replace(base, verifier=keywords["verifier"], gamma=keywords["gamma"])
@@ -145,7 +145,7 @@ def _report_path(arguments: flags.Arguments, flag: str) -> Path | None:
 def _write_gin(
     output: Path, load: Keywords, given: Keywords, best: Options, origin: replay.Origin
 ) -> None:
-    """The winner, with the settings that it was measured under."""
+    """Writes the fastest trial as gin, with the settings that it was measured under."""
     chosen = given | {"verifier": best.verifier, "gamma": best.gamma}
     if best.inherited.has_beams:
         chosen |= ONE_SEQUENCE
