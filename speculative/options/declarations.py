@@ -21,15 +21,15 @@ Group = Literal[
 
 class Declaration(NamedTuple):
     group: Group  # A command takes whole groups as its flags.
-    domain: Domain  # Of each item, for a list.
+    domain: Domain  # For a list, it applies to each item.
     help: str
-    transformers_name: str | None = None  # In a generation config, where it has one.
+    transformers_name: str | None = None  # Its name in a generation config, if it has one.
     per_request: bool = False  # Whether the requests of one batch may differ in it.
-    needs_text: bool = False  # Then `speculative.decode`, which works on ids, does not take it.
+    needs_text: bool = False  # If so, `speculative.decode`, which works on ids, refuses it.
 
 
 def option(default: Any, *declaration: Any, **properties: Any) -> Any:
-    """An option whose default is None also takes None, and one with a tuple takes a list."""
+    """Declares a field. A default of None also allows None, and one of () allows a list."""
     return dataclasses.field(
         default=default, metadata={"": Declaration(*declaration, **properties)}
     )

@@ -27,7 +27,9 @@ MAX_BEAMS = 256
 MAX_DRAFT_NODES = 255
 MAX_BEAM_NODES = 8192  # The target gives logits for all of them at once.
 MAX_NGRAM = 64
-MAX_PHRASE_BYTES = 2048  # Of all stop strings, or of all bad words. Each byte is a row of a table.
+# The limit on the bytes of all stop strings together, and likewise of all bad words. Each byte
+# takes a row of a table.
+MAX_PHRASE_BYTES = 2048
 MAX_ENCODER_INPUT = 16_384  # Tokens. T5 has no last position, but its time grows with the square.
 ONE_SEQUENCE = {"num_beams": 1, "num_return_sequences": 1}  # Turns a checkpoint's beams off.
 CONTINUATION_TOKENS = 256  # The default limit of an output that has no natural end.
@@ -40,7 +42,7 @@ _NOT_FOR_TEMPLATES = {
 
 
 class SamplingParams(NamedTuple):
-    """With "off" as a number, so that a batch holds each setting as an array."""
+    """The sampling settings, with "off" as a number so that a batch can hold each in an array."""
 
     temperature: float
     top_k: int
@@ -51,15 +53,15 @@ class SamplingParams(NamedTuple):
 class Inherited(NamedTuple):
     """What came from a generation config."""
 
-    names: frozenset[str] = frozenset()  # Of the options that it set.
+    names: frozenset[str] = frozenset()  # The options that it set.
     has_beams: bool = False
-    renormalize_logits: bool = False  # After the processors. Only a beam's score shows it.
+    renormalize_logits: bool = False  # Applied after the processors. It changes only beams' scores.
     # Limits that count the prompt too, for a model without an encoder.
     max_length: int | None = None
     min_length: int = 0
 
 
-_SHARE = number(lambda value: 0 < value <= 1, "above 0 and at most 1")
+_FRACTION = number(lambda value: 0 < value <= 1, "above 0 and at most 1")
 _LANGUAGE = Domain("text", is_text, "a language's code")
 
 
@@ -100,7 +102,7 @@ class Options:
         transformers_name="top_k", per_request=True,
     )  # fmt: skip
     top_p: float | None = option(
-        None, "sampling", _SHARE,
+        None, "sampling", _FRACTION,
         "Sample among the likeliest tokens that hold this much. Default: all.",
         transformers_name="top_p", per_request=True,
     )  # fmt: skip
@@ -115,7 +117,10 @@ class Options:
         "coupled (default), token, block or rejection.",
     )  # fmt: skip
     lenience: float = option(
-        1.0, "sampling", _SHARE, "Below 1, accepts more drafts and changes the output. Default 1."
+        1.0,
+        "sampling",
+        _FRACTION,
+        "Below 1, accepts more drafts and changes the output. Default 1.",
     )
 
     num_beams: int = option(
@@ -248,7 +253,7 @@ class Options:
 
     @classmethod
     def check_given(cls, keywords: Mapping[str, Any]) -> None:
-        """Raises for what is wrong whatever the model's generation config holds."""
+        """Makes the checks that do not depend on the model's generation config."""
         depend_on_file = "num_return_sequences", "early_stopping", "length_penalty"
         cls.from_keywords({k: v for k, v in keywords.items() if k not in depend_on_file})
 
@@ -360,7 +365,7 @@ class Options:
 
     @property
     def allows_trees(self) -> bool:
-        """They are exact where the target's token at each node is fixed in advance."""
+        """Trees are exact only if the target's token at each node does not depend on the draft."""
         return not self.depends_on_draft and self.num_beams == 1
 
     @property
@@ -380,7 +385,7 @@ class Options:
 
     @property
     def batch_settings(self) -> dict[str, Any]:
-        """Requests with equal ones can share a compiled loop."""
+        """The settings that requests must have in common to share a compiled loop."""
         shared = {k: v for k, v in self.keywords.items() if not DECLARATIONS[k].per_request}
         # Greedy decoding is the coupled verifier without noise.
         verifier = self.chosen_verifier if self.temperature else "coupled"
@@ -389,7 +394,7 @@ class Options:
         return shared | objects | {"inherited": inherited, "is_constrained": bool(self.constraint)}
 
     def idle_settings(self) -> list[str]:
-        """Those that are set, and that greedy decoding ignores."""
+        """The sampling options that are set, but that greedy decoding ignores."""
         off = {"top_k": 0, "top_p": 1, "min_p": 0}
         named = [name for name in off if getattr(self, name) not in (None, off[name])]
         return named if self.temperature == 0 else []
@@ -406,13 +411,13 @@ _REMEDIES = {
 
 
 def overridden(given: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    """A call's keywords under one input's. Its constraint replaces the call's, of any kind."""
+    """Overrides a call's keywords with one input's, whose constraint replaces any other kind."""
     replaced = KINDS if any(own.get(kind) not in (None, (), []) for kind in KINDS) else ()
     return {**{name: value for name, value in given.items() if name not in replaced}, **own}
 
 
 def remedy_for(unknown: str, known: Iterable[str]) -> str:
-    """For a name that is transformers', or misspelt."""
+    """The remedy for an unknown option, which may be a transformers name or a misspelling."""
     ours = {
         each.transformers_name: f"use {name}."
         for name, each in DECLARATIONS.items()

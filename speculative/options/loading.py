@@ -54,7 +54,7 @@ class LoadOptions:
 
     @classmethod
     def among(cls, settings: Mapping[str, Any]) -> Self:
-        """From those of a command's settings that are options of loading."""
+        """Picks the loading options out of a command's settings."""
         return cls(**{name: settings[name] for name in LOAD_DECLARATIONS if name in settings})
 
 

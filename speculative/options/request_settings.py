@@ -21,7 +21,7 @@ _OPTIONS = {name: name for name in _SAME_NAME} | {
     "max_output_tokens": "max_new_tokens", "min_tokens": "min_new_tokens",
     "stop_sequences": "stop", "n": "num_return_sequences",
 }  # fmt: skip
-# Each may hold a constraint, by these names or as `_constraint` reads it.
+# These fields may hold a constraint. vLLM's guided_* fields map to keys that `_constraint` reads.
 _GUIDED = {"guided_json": "json", "guided_regex": "regex", "guided_choice": "choice"}
 _CONSTRAINTS = ("response_format", "structured_outputs", *_GUIDED)
 _ANY_OBJECT = {"type": "object"}
@@ -36,7 +36,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "guided_grammar": (), "truncate_prompt_tokens": (), "web_search_options": (),
 }  # fmt: skip
 # These are for a server's bookkeeping or its speed, and change no output.
-_INERT = (
+_IGNORED = (
     "model", "user", "metadata", "store", "stream", "stream_options", "service_tier", "priority",
     "prediction", "prompt_cache_key", "prompt_cache_retention", "safety_identifier",
 )  # fmt: skip
@@ -44,19 +44,19 @@ NAMES = (*_OPTIONS, *_CONSTRAINTS, *_UNSUPPORTED)
 
 
 def of_request(request: Mapping[str, Any], has_data: bool = True) -> dict[str, Any]:
-    """The request's settings for decoding. With `has_data`, an unknown field is not a setting."""
+    """The request's decoding settings. With `has_data`, unknown fields are taken for data."""
     return {
         name: value
         for name, value in request.items()
-        if (name in NAMES if has_data else name not in (*FOR_PROMPT, *_INERT))
+        if (name in NAMES if has_data else name not in (*FOR_PROMPT, *_IGNORED))
         and value is not None
         and value not in _UNSUPPORTED.get(name, ())
-        and (name, _given(value)) != ("response_format", {"type": "text"})
+        and (name, _without_nulls(value)) != ("response_format", {"type": "text"})
     }
 
 
 def to_keywords(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """By the names of `generate`'s options."""
+    """Converts a request's settings to `generate`'s keywords."""
     keywords: dict[str, Any] = {}
     for name, value in settings.items():
         if name in FOR_PROMPT:
@@ -80,8 +80,8 @@ def to_keywords(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _constraint(name: str, value: Any) -> tuple[str, Any] | None:
-    """An option and its value. A schema is never a file's name, which a row could abuse."""
-    match {_GUIDED[name]: value} if name in _GUIDED else _given(value):
+    """The constraint's option and value. A row may not name a schema's file, for safety."""
+    match {_GUIDED[name]: value} if name in _GUIDED else _without_nulls(value):
         case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
             return "json_schema", schema
         case {"type": "json_object", **rest} if isinstance(rest.get("schema", {}), dict):
@@ -99,6 +99,6 @@ def _constraint(name: str, value: Any) -> tuple[str, Any] | None:
     return None
 
 
-def _given(value: Any) -> Any:
-    """Without the null fields that a Parquet file gives the rows which lack them."""
+def _without_nulls(value: Any) -> Any:
+    """Drops null fields, which Parquet adds to each row that lacks them."""
     return {k: v for k, v in value.items() if v is not None} if isinstance(value, dict) else value

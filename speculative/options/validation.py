@@ -79,7 +79,7 @@ SWITCH = Domain("switch", lambda value: value in (True, False), "True or False")
 
 
 def parse_literal(text: str) -> Any:
-    """A flag's text as JSON, such as 7 or true, or else as it is."""
+    """Parses a flag's text as JSON, such as 7 or true. Other text stays as it is."""
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(text.lower() if text.isalpha() else text)
     return text
