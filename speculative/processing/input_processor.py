@@ -30,7 +30,7 @@ _OUTPUT_GROWTH = 4
 
 @dataclasses.dataclass(frozen=True)
 class InputProcessor:
-    """A `label` names the input in a message."""
+    """Tokenizes, checks and truncates inputs. A `label` names an input in error messages."""
 
     config: ModelConfig
     tokenizer: Tokenizer | None
@@ -56,7 +56,7 @@ class InputProcessor:
     def scored(
         self, given: Any, output: object, options: Options, labels: tuple[str, str]
     ) -> tuple[Prompt, list[int]]:
-        """A prompt and its output. An encoder-decoder's text gets EOS, as transformers' labels."""
+        """Encodes a pair to score. An encoder-decoder's output text gets EOS, as labels do."""
         label, output_label = labels
         config = self.config
         given = _parse(given, label, options.chat, options.chat_template_kwargs)
@@ -80,13 +80,13 @@ class InputProcessor:
         return self._encode(_parse(given, label, chat), label) or self._empty_input()
 
     def output_tokens(self, given: Any, label: str) -> list[int]:
-        """A whole text as the model would write it, which for Marian is not as it reads one."""
+        """Encodes a whole text as an output. Marian tokenizes outputs and inputs differently."""
         if isinstance(given, str) and self.config.has_encoder:
             return self._tokenizer_for(given, label).encode_output(given, whole=True)
         return self.tokens(given, label)
 
     def read(self, index: int, given: Any, options: Options, label: str) -> Prompt:
-        """The whole input. Text gets its BOS, EOS or language; ids are used as given."""
+        """Encodes a whole input. Text gets its BOS, EOS or language; ids are used as given."""
         given = _parse(given, label, options.chat, options.chat_template_kwargs)
         tokens = self._encode(given, label)
         special = self._special(options)
@@ -215,7 +215,7 @@ class InputProcessor:
         return self.config.special.in_language(self._languages, options.target_lang)
 
     def _require_target_language(self, special: SpecialTokens) -> None:
-        """A checkpoint for one language names it in its generation config."""
+        """Requires `target_lang`, unless the checkpoint's generation config names a language."""
         languages = self._languages
         is_named = languages.is_code(special.start) or languages.is_code(special.forced_first)
         if languages.ids and languages.target_place != "input" and not is_named:
@@ -225,7 +225,7 @@ class InputProcessor:
         return [self.config.special.eos if self.config.has_encoder else self.config.special.start]
 
     def _followed_by(self, text: str, prompt: Prompt, given: Parsed, label: str) -> Prompt:
-        """With `text` as the forced start of the output."""
+        """The prompt, with `text` as the forced start of its output."""
         tokenizer = self._tokenizer_for(text, label)
         if not prompt.continues:
             return prompt._replace(forced=tokenizer.encode_output(text, whole=False))

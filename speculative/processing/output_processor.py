@@ -116,8 +116,8 @@ class OutputProcessor:
         number = prompt.index + 1
         is_inherited = "max_new_tokens" in options.inherited.names or options.inherited.max_length
         is_given = options.max_new_tokens and not is_inherited
-        read = 1 if target.has_encoder else len(prompt.tokens)
-        room = target.max_positions - read - len(prompt.forced)
+        input_positions = 1 if target.has_encoder else len(prompt.tokens)
+        room = target.max_positions - input_positions - len(prompt.forced)
         for row in (row for row in rows if row.tokens):
             if options.constraint and self._finish_reason(row, options) != "eos":
                 self._warn_once(CUT_SHORT, number, options.constraint.kind)
@@ -149,7 +149,7 @@ class OutputProcessor:
         return Beam(tokens, self._text_until_stop(prompt, tokens, options), beam.score)
 
     def _text_until_stop(self, prompt: Prompt, tokens: Sequence[int], options: Options) -> str:
-        """The text up to the end of its first stop string, past which a token may run on."""
+        """The text through its first stop string. Any more text in the last token is dropped."""
         if prompt.constraint and tokens:
             text = prompt.constraint.text(tokens[len(prompt.forced) :])
         else:

@@ -11,7 +11,7 @@ from speculative.results import Result
 
 
 class Stream(Iterator[str]):
-    """Decoding starts at the first `next`. Any thread may close it, and dropping it does too."""
+    """Decoding starts at the first `next`. Any thread may close it, as does garbage collection."""
 
     def __init__(self, scheduler: Scheduler, request: Request, outputs: OutputProcessor) -> None:
         request.is_streamed = request.options.num_beams == 1
@@ -22,16 +22,16 @@ class Stream(Iterator[str]):
         self._request = request
         self._outputs = outputs
         self._seen = request.completions[0]
-        self._tokens: list[int] = []  # Those that the text so far was made from.
-        self._shown = 0  # Characters.
+        self._tokens: list[int] = []  # The tokens behind the text that was yielded so far.
+        self._shown_characters = 0
         self._is_submitted = False
-        self._leave = weakref.finalize(self, scheduler.remove, request)
-        self._leave.atexit = False
+        self._finalizer = weakref.finalize(self, scheduler.remove, request)
+        self._finalizer.atexit = False
 
     def __next__(self) -> str:
         self._request.is_paused = False
         try:
-            while self._leave.alive:
+            while self._finalizer.alive:
                 if piece := self._next_piece():
                     return piece
         except BaseException:
@@ -42,37 +42,40 @@ class Stream(Iterator[str]):
         raise StopIteration
 
     def close(self) -> None:
-        self._leave()
+        self._finalizer()
 
     def _next_piece(self) -> str:
         request = self._request
         if not self._is_submitted:
             self._is_submitted = True
             self._scheduler.submit([request])
-        self._scheduler.wait(request, self._has_news)
+        self._scheduler.wait(request, self._has_new_tokens)
         is_finished = request.is_finished  # Read first, since another thread may be decoding.
         if request.is_cancelled:
             return ""
         if request.error:
             raise request.error
         self._seen = request.completions[0]
-        self._follow(self._seen.tokens)
+        self._update_tokens(self._seen.tokens)
         if is_finished:
             self.close()
             (self.result,) = self._outputs.results(request)
             text = self.result.text
         else:
             text = self._outputs.settled_text(request.prompt, self._tokens)
-        piece = text[self._shown :]
-        self._shown += len(piece)
+        piece = text[self._shown_characters :]
+        self._shown_characters += len(piece)
         request.is_urgent &= not piece
         return piece
 
-    def _has_news(self) -> bool:
+    def _has_new_tokens(self) -> bool:
         return self._request.is_streamed and self._request.completions[0] is not self._seen
 
-    def _follow(self, tokens: list[int]) -> None:
-        """A request starts again if its batch fails, and may then break a near tie differently."""
+    def _update_tokens(self, tokens: list[int]) -> None:
+        """Refuses tokens that contradict those already streamed.
+
+        A request restarts if its batch fails, and may then break a near tie differently.
+        """
         if tokens[: len(self._tokens)] != self._tokens[: len(tokens)]:
             raise Error("The stream had to start again, and took another course; ask once more.")
         self._tokens = max(tokens, self._tokens, key=len)
