@@ -1,1 +1,1 @@
-"""Decides what drafts and how far."""
+"""Chooses each batch's draft, γ and tree, from estimated costs and then from timings."""

@@ -1,4 +1,4 @@
-"""What a running batch asks: its strategy, revised from the time that its blocks take."""
+"""Chooses a running batch's strategy, and revises it from the time that its blocks take."""
 
 import math
 import statistics
@@ -21,10 +21,10 @@ from speculative.policy.strategies import (
 )
 from speculative.policy.trials import Decision, Trials
 
-_REVIEW_SECONDS = 1.0  # Of decoding between two decisions. Each takes a millisecond or two.
-_FIRST_SECONDS = 0.25  # Before the first guess is reviewed.
+_REVIEW_SECONDS = 1.0  # Seconds of decoding between decisions, which take 1 to 2 ms each.
+_FIRST_REVIEW_SECONDS = 0.25  # Seconds of decoding before the first guess is reviewed.
 _LONG_OUTPUT = 1024  # Tokens. Greater limits are treated alike.
-_FIRST_BLOCKS = 4  # In the first call of a strategy that has not been timed.
+_FIRST_BLOCKS = 4  # Blocks in the first call of a strategy that has not been timed.
 
 
 class Choice(NamedTuple):
@@ -38,31 +38,32 @@ class LoopCall(NamedTuple):
     seconds: float
     tokens: Sequence[int]
     calls: Sequence[int]
-    setup_seconds: float  # Spent before it, on changing to its strategy.
+    setup_seconds: float  # The time spent before the call on switching to its strategy.
     compile_seconds: float
 
 
 class Controller:
-    """Keeps to one decoder. Its subclasses choose."""
+    """Always uses the same decoder. The subclasses choose among strategies."""
 
     is_timed = False
     is_outdated = False  # Whether the batch should end, so that another can start differently.
-    # Where cores are spare: whether a choice could run at once. Asking begins to compile it.
+    # This is set if there are spare cores. It says whether a choice is compiled already, and starts
+    # compiling it if not.
     is_compiled: Callable[[Choice], bool] | None = None
 
     def __init__(self, decoder: AnyDecoder) -> None:
         self._choice = Choice(decoder)
 
     def choose(self, size: int, rows: int) -> Choice:
-        """For a batch of `size` slots, of which `rows` are in use."""
+        """The decoder and strategy for a batch of `size` slots, of which `rows` are in use."""
         return self._choice
 
     def spare_slots(self, size: int) -> int:
-        """The most that a strategy that it may try needs for its trees."""
+        """The most extra slots that the tree of any strategy that it may try would need."""
         return 0
 
     def blocks_in(self, seconds: float) -> int | None:
-        """How many blocks to run in a call that may last so long. None if they are not timed."""
+        """The number of blocks for a call of about `seconds`. None if blocks are not timed."""
         return None
 
     def observe(self, call: LoopCall) -> None:
@@ -114,7 +115,7 @@ class Timed(FirstGuess):
 
     def choose(self, size: int, rows: int) -> Choice:
         if size != self._size or rows > self._work.rows:
-            self._enter(size, rows)
+            self._switch_workload(size, rows)
         decisions = self._trials.decisions
         limit = self._work.limit
         if limit not in decisions or self._trials.clock >= decisions[limit].until:
@@ -148,7 +149,7 @@ class Timed(FirstGuess):
         blocks = max(call.calls)
         strategy = self._choice.strategy
         step = float(self._plain.target(self._work.rows * beams))
-        if self._plain.skips_unused:  # As if no row had ended.
+        if self._plain.skips_unused:  # Scales the time to what it would be if no row had ended.
             seconds *= step / float(self._plain.target(sum(call.calls) / blocks * beams))
         # A row that ended early did not shorten the call, however well it was drafted.
         rows = zip(call.tokens, call.calls, strict=True)
@@ -165,8 +166,8 @@ class Timed(FirstGuess):
     def observe_output(self, tokens: int) -> None:
         self._trials.add_output(tokens)
 
-    def _enter(self, size: int, rows: int) -> None:
-        """Takes up the timings of batches like this one."""
+    def _switch_workload(self, size: int, rows: int) -> None:
+        """Switches to the recorded timings of batches with this size and these settings."""
         policy = self._policy
         options = self._options
         self._planner = policy.measured_planner
@@ -191,7 +192,7 @@ class Timed(FirstGuess):
         }
         if (fastest := trials.fastest(estimates)) is None:
             first = planner.first_guess(self._options, work._replace(rows=self._rows))
-            return Decision(first, trials.clock + _FIRST_SECONDS, is_trial=True)
+            return Decision(first, trials.clock + _FIRST_REVIEW_SECONDS, is_trial=True)
         is_ready = self._is_ready if self.is_compiled else None
         trial = trials.next_trial(estimates, fastest, self._plain.skips_unused, is_ready)
         return trial or Decision(fastest, trials.clock + _REVIEW_SECONDS, is_trial=False)
@@ -219,13 +220,13 @@ class Timed(FirstGuess):
 
 
 def first_guess(policy: Policy, options: Options, rules: Rules, work: Workload) -> Controller:
-    """`control` without a clock."""
+    """Like `control`, but never uses timings."""
     plain = policy.plain_decoder_if_large(options, rules, work.size)
     return Controller(plain) if plain else FirstGuess(policy, options, rules, work)
 
 
 def control(policy: Policy, options: Options, rules: Rules, work: Workload) -> Controller:
-    """The clock decides wherever the strategy is left to `auto` and cannot change the output."""
+    """A batch's controller. Timings decide if the strategy is `auto` and cannot change tokens."""
     if plain := policy.plain_decoder_if_large(options, rules, work.size):
         return Controller(plain)
     is_free = options.gamma == "auto" and not (options.draft_nodes or options.draft_beams)

@@ -16,7 +16,9 @@ from speculative.loading import hosts
 from speculative.loading.target import Target
 from speculative.policy.strategies import expected_speedup
 
-_MEMORY_SHARE = 0.5  # Of what is free beside the target, for a default draft. Caches need the rest.
+# A default draft may take this share of the memory that the target leaves free. The KV caches need
+# the rest.
+_MEMORY_SHARE = 0.5
 
 
 def open_sibling(target: Target, fetch: bool = True) -> DraftConfig | None:
@@ -29,8 +31,8 @@ def open_sibling(target: Target, fetch: bool = True) -> DraftConfig | None:
             checkpoint.fetch()
     except Error as error:
         # Only the speed changes, so this is a warning only if the user can mend it.
-        say = logger.warning if isinstance(error, Gated) else logger.info
-        say("Drafting without %s. %s", name, error)
+        log = logger.warning if isinstance(error, Gated) else logger.info
+        log("Drafting without %s. %s", name, error)
         return None
     return sibling
 

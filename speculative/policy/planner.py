@@ -23,15 +23,15 @@ from speculative.policy.strategies import (
 
 _MIN_BEAM_SPEEDUP = 1.1  # The least expected gain for a default draft. Beams' estimates are coarse.
 _OPTIMISTIC_ALPHA = 0.95  # A draft that the user named is left out only if it loses even at this α.
-# A verifier that compares p and q does so in unused slots too, which then cost so many times as
-# much. For T5-large on a Zen 5, it adds about 70 µs to the pass's 26.
-_COMPARED_PADDING = 4
+# A verifier that compares p and q does so in unused slots too, which multiplies their cost by this
+# factor. For T5-large on a Zen 5, it adds about 70 µs to the 26 µs of the pass.
+_VERIFIER_PADDING_FACTOR = 4
 
 
 class Planner:
-    """`is_default` says that the user named none of the drafts.
+    """Picks a strategy from cost estimates. `is_default` means that the user named no draft.
 
-    `on_disabled` is given the reason whenever a first guess leaves drafting off.
+    `on_disabled` is called with the reason whenever a first guess turns drafting off.
     """
 
     def __init__(
@@ -90,14 +90,14 @@ class Planner:
         return self._plain_because(too_slow(tree.draft, work.rows * beams))
 
     def strategies(self, options: Options, size: int) -> list[Strategy]:
-        """All that are worth timing for a batch of that size."""
+        """The strategies that are worth timing for a batch of this size."""
         if options.num_beams > 1:
             return [PLAIN, *(tree for _, tree in self._beam_trees(options, size))]
         each = (self._strategies_of(draft, options, size) for draft in self._drafts)
         return [PLAIN, *(strategy for strategies in each for strategy in strategies)]
 
     def costs_of(self, strategy: Strategy) -> Costs:
-        """Of a chain or a tree. A cascade's tree costs what its last model's does."""
+        """The costs of a chain or a tree. A cascade's tree costs what its last model's does."""
         if not strategy.width:
             return self.estimates[strategy.draft].costs
         return self.estimates[by_name(self._drafts)[strategy.draft].tree_draft.name].costs
@@ -122,15 +122,16 @@ class Planner:
         return PLAIN
 
     def _strategies_of(self, draft: DraftConfig, options: Options, size: int) -> list[Strategy]:
-        """The one to start with comes first."""
+        """A draft's strategies, with the one to start with first."""
         costs = self.estimates[draft.name].costs
         if costs.skips_unused and not (self._is_default or costs.c or costs.block_cost):
             # Whoever names `copy` expects long copies.
             costs = costs.replace(alpha=_OPTIMISTIC_ALPHA)
         if costs.padding is not None and options.temperature and options.depends_on_draft:
-            costs = costs.replace(padding=_COMPARED_PADDING * costs.padding)
+            costs = costs.replace(padding=_VERIFIER_PADDING_FACTOR * costs.padding)
         first = costs.first_gamma(size)
-        # Where unused slots are skipped, the loop's own pacing makes a narrower program needless.
+        # Where unused slots are skipped, a smaller γ needs no program of its own, because the loop
+        # stops drafting early by itself.
         others = (g for g in costs.gammas if g > first or (g < first and not costs.skips_unused))
         chains = [Strategy(draft.name, gamma) for gamma in (first, *others)]
         may_branch = options.draft_nodes is None and options.allows_trees and draft.proposes_trees

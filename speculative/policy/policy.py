@@ -30,7 +30,7 @@ from speculative.policy.timed_passes import TimedPasses
 
 
 class _DisabledNotice:
-    """Logs once. The planners hold it, and must not hold a policy and so its weights."""
+    """Logs once why drafting is off. Planners hold this, so as not to keep the weights alive."""
 
     def __init__(self) -> None:
         self._has_logged = False
@@ -42,7 +42,7 @@ class _DisabledNotice:
 
 
 class Policy:
-    """`is_default` says that the user named none of the drafts.
+    """Holds the models, and builds decoders. `is_default` means that the user named no draft.
 
     Timings are kept on disk under `target_name`.
     """
@@ -66,12 +66,13 @@ class Policy:
         self.planner = self._planner_for(ModelTiming.of(target) if is_known else UnknownTiming())
 
         self._configs = by_name(drafts)
-        # `shared_model` holds a draft's model only while the unreplicated drafter lives.
+        # The unreplicated drafters are kept, since `shared_model` holds a draft's model only while
+        # its drafter is alive.
         self._built = {name: config.build(target, load) for name, config in self._configs.items()}
         self._drafters = self._on_mesh(self._built)
 
     def with_target(self, target: LoadedModel) -> Self:
-        """For other weights of the same model. Timings carry over, and a user's drafter stays."""
+        """A policy for new weights of the same model. Timings and a user's drafter carry over."""
         other = copy.copy(self)
         vars(other)["_target"] = target
         if not self._has_own_drafter:
@@ -81,7 +82,7 @@ class Policy:
 
     @property
     def target(self) -> Any:
-        """It cannot be replaced, since the drafters were built from it."""
+        """The target is read-only, since the drafters were built from it."""
         return self._target
 
     @property
@@ -98,7 +99,7 @@ class Policy:
         return self._planner_for(self.timed_passes.timing)
 
     def guessed_decoder(self, options: Options, rules: Rules, rows: int) -> AnyDecoder:
-        """For a loop inside another program, which no host can time or revise."""
+        """A decoder for a loop inside another program, which the host cannot time or revise."""
         if plain := self.plain_decoder_if_large(options, rules, rows):
             return plain
         strategy = self.planner.first_guess(options, Workload(rows, rows))
@@ -107,9 +108,10 @@ class Policy:
     def plain_decoder_if_large(
         self, options: Options, rules: Rules, size: int
     ) -> AnyDecoder | None:
-        """For a batch that begins too large for the target's decoding kernels, and so for a draft.
+        """A plain decoder if the batch starts too large for the target's decoding kernels.
 
-        It never drafts, since its other kernels would round a draft's passes differently.
+        Such a batch runs on other kernels. It never drafts, since they would round a draft's passes
+        differently.
         """
         if not isinstance(self._target, LoadedModel):
             return None
@@ -127,7 +129,7 @@ class Policy:
     def decoder(
         self, strategy: Strategy, options: Options, rules: Rules, planner: Planner
     ) -> AnyDecoder:
-        """Under `gamma="auto"` it paces its drafts by that planner's costs."""
+        """The strategy's decoder. With `gamma="auto"`, drafts stop by the planner's costs."""
         if options.num_beams > 1:
             return self.beam_search(strategy, options, rules)
         name, gamma, width = strategy

@@ -15,24 +15,26 @@ from speculative.options import Options
 
 TYPICAL_TOKENS = 32  # In an input, and in its output.
 MIN_SPEEDUP = 1.02  # The least gain for drafting. Timings are no finer than this.
-# A tree is left as often as a chain whose rejection rate is a share of the draft's: its nodes at
-# each depth, to this power. The share was 0.6 for 63 nodes in 7 levels, of T5-small against
-# T5-large, and of Flan-T5-small against Flan-T5-large.
+# A tree acts like a chain with a lower rejection rate. The rate is multiplied by the tree's nodes
+# per level, raised to this power. The factor was 0.6 for 63 nodes in 7 levels, both for T5-small
+# against T5-large and for Flan-T5-small against Flan-T5-large.
 _TREE_POWER = math.log(0.6) / math.log(63 / 7)
-TREE_DEPTH = 7  # The most, unless γ is given.
+TREE_DEPTH = 7  # The greatest depth, unless γ is given.
 _TREES = ((3, 7), (5, 15), (TREE_DEPTH, 31), (TREE_DEPTH, 63))  # The depths and nodes of `auto`.
 _DEEP_TREES = ((15, 31), (15, 63))  # For a drafter that works once for a whole block.
-# A step of beam search stays in a tree of width U as often as 7 (W / U)^1.5 tokens in a row are
-# accepted. This was fitted to T5-small against T5-large, with four beams.
+# With W beams, a search step stays inside a draft tree of width U with the probability α^n, where n
+# = 7 (W / U)^1.5. This was fitted to T5-small against T5-large, with four beams.
 _BEAM_STEP_TOKENS, _BEAM_WIDTH_POWER = 7, 1.5
 _BEAM_WIDTH_FACTORS = (1, 1.25, 1.5, 2, 3, 4)
 _MAX_BEAM_GAMMA = 8
-_FORCED_COVERAGE = 0.75  # A record's keys are forced, and most of its values are quoted.
-_ALPHAS = np.linspace(-1, 1, 401)  # From −1, since a tree is fitted to gain even at α = 0.
+# A JSON record's keys are forced, and most of its values are copied from the input.
+_FORCED_COVERAGE = 0.75
+# The grid starts at −1, since the formula for a tree shows a gain even at α = 0.
+_ALPHAS = np.linspace(-1, 1, 401)
 
 
 class Strategy(NamedTuple):
-    """What drafts, and how far. Each strategy is another compiled loop."""
+    """A draft, its γ and its width. Each strategy compiles to its own loop."""
 
     draft: str = "none"
     gamma: int = 0
@@ -58,12 +60,12 @@ class Strategy(NamedTuple):
         return float(block / self.tokens_per_block(costs.alpha, beams))
 
     def block_seconds(self, costs: Costs, rows: int, beams: int = 1) -> float:
-        """For a block that drafts as far as it may."""
+        """The seconds for a block whose draft has the full γ."""
         drafted, scored = self.pass_tokens(beams)
         return float(costs.block(self.gamma, rows, rows * scored, branches=drafted))
 
     def pass_tokens(self, beams: int = 1) -> tuple[int, int]:
-        """An input's tokens in a pass of the draft, and in the target's."""
+        """The tokens for each input in a pass of the draft, and in a pass of the target."""
         if not self.width:
             return beams, beams * (self.gamma + 1)
         if beams == 1:
@@ -78,9 +80,9 @@ class Workload(NamedTuple):
     """What the choice of a strategy knows of a batch."""
 
     size: int  # Rows, with padding.
-    rows: int  # Without it.
-    input_tokens: float = TYPICAL_TOKENS  # The mean.
-    input_width: int = TYPICAL_TOKENS  # With padding.
+    rows: int  # Rows, without padding.
+    input_tokens: float = TYPICAL_TOKENS  # The mean length of the inputs.
+    input_width: int = TYPICAL_TOKENS  # Their length with padding.
     limit: float = math.inf  # The most new tokens.
 
 
@@ -95,7 +97,7 @@ def with_forced_text(estimate: DraftEstimate, options: Options) -> DraftEstimate
 
 
 def coverage_of(estimate: DraftEstimate, input_tokens: float) -> float:
-    """A longer input has more that the output may quote."""
+    """The share of the output that has a draft. A longer input offers more to copy."""
     return max(estimate.coverage, min(0.5, input_tokens / 1000))
 
 
@@ -105,7 +107,7 @@ def expected_speedup(
     input_tokens: float = TYPICAL_TOKENS,
     output_tokens: float = TYPICAL_TOKENS,
 ) -> float:
-    """Of the draft's first chain over plain decoding's steps, with the draft's prefill counted."""
+    """The speed-up of the draft's first chain over plain steps, counting the draft's prefill."""
     costs = estimate.costs
     coverage = coverage_of(estimate, input_tokens)
     seconds = costs.seconds_per_token(costs.first_gamma(rows), rows, coverage)
@@ -114,7 +116,7 @@ def expected_speedup(
 
 
 def fixed_gamma_seconds(estimate: DraftEstimate, strategy: Strategy) -> float:
-    """For each token of a typical output, when no draft stops early. The prefill is counted."""
+    """Seconds per token of a typical output, with the prefill, if no draft stops early."""
     costs = estimate.costs
     coverage = coverage_of(estimate, TYPICAL_TOKENS)
     drafted = strategy.block_seconds(costs, 1) / strategy.tokens_per_block(costs.alpha)
@@ -133,7 +135,7 @@ def best_tree(draft: str, costs: Costs, rows: int, most_nodes: int) -> Strategy:
 
 
 def best_beam_tree(draft: str, costs: Costs, rows: int, options: Options) -> tuple[float, Strategy]:
-    """A search step's seconds, with the draft's best width U and γ where the user has left them."""
+    """A search step's seconds and its strategy, at the best width and γ that the user allows."""
     beams = options.num_beams
     width = options.draft_beams
     widths = [width] if width else [int(beams * factor) for factor in _BEAM_WIDTH_FACTORS]

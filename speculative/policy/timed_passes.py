@@ -1,4 +1,4 @@
-"""Times the models' passes, where the kernels allow it, so that a first guess need not be one.
+"""Times the models' passes where the kernels allow it, so that the first choice is measured.
 
 XLA would compile a program for each number of tokens, so there only whole loops are timed.
 """
@@ -12,18 +12,19 @@ from speculative.decoding.protocols import Drafter
 from speculative.models.model import LoadedModel
 from speculative.policy import timing_cache
 
-# The timings are dropped if plain decoding beats them so clearly, since the machine was busy then.
+# If a plain step takes less than this share of its timed cost, the machine was busy during the
+# timing, and the timings are dropped.
 _STALE_SHARE = 0.7
 
 
 class TimedPasses:
-    """`timing` is the target's, with the measured times of every model that could be timed."""
+    """`timing` is the target's `ModelTiming`, with the measured passes of every timed model."""
 
     def __init__(self, target: LoadedModel, drafters: Iterable[Drafter]) -> None:
         nodes = jax.tree.leaves([target, *drafters], lambda node: isinstance(node, LoadedModel))
         can_time = target.backend.skips_unused
         models = [node for node in nodes if can_time and isinstance(node, LoadedModel)]
-        self._models = [ModelTiming.of(model) for model in models]  # These outlive the weights.
+        self._models = [ModelTiming.of(model) for model in models]  # These hold no weights.
         distinct = {(model.config, model.bits): model for model in reversed(models)}
         timed = {key: timing_cache.timed_passes(model) for key, model in distinct.items()}
         self.timing = ModelTiming.of(target)._replace(timed=timed)

@@ -19,7 +19,7 @@ from speculative.models.model import LoadedModel
 from speculative.policy.trials import Trials
 
 _DISK_BYTES = 1 << 24
-_SAVE_SECONDS = 10  # Between writes. The last is at the exit.
+_SAVE_SECONDS = 10  # The least time between writes. There is a last write at exit.
 
 
 def timed_passes(model: LoadedModel) -> PassTimes:
@@ -38,7 +38,7 @@ def forget_passes(model: ModelTiming) -> None:
 
 
 class TrialsFile:
-    """One target's `Trials`, for each kind of batch. Without `names` they are not kept."""
+    """One target's `Trials` for each kind of batch. If `names` is None, they are not saved."""
 
     def __init__(self, target: LoadedModel, names: list[str] | None) -> None:
         self._path = None if names is None else _path(target.backend, target.config, names)

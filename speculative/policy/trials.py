@@ -1,7 +1,7 @@
 """Finds the fastest strategy for one kind of batch, by timing each on the user's real work.
 
-The fastest so far runs most of the time. Another gets a short trial whenever the time that the
-trial may lose has become a small share of the time decoded since its last.
+The fastest so far runs most of the time. Another gets a short trial once the time that the trial
+may lose is a small share of the time decoded since that strategy last ran.
 """
 
 import dataclasses
@@ -13,33 +13,35 @@ import numpy as np
 
 from speculative.policy.strategies import MIN_SPEEDUP, PLAIN, Strategy
 
-_MEMORY_SECONDS, _MEMORY_BLOCKS = 4, 32  # Timings fade over the longer of these.
-_OUTLIER = 3  # A block counts as at most so many times the usual, in case the process was stopped.
+_DECAY_SECONDS, _DECAY_BLOCKS = 4, 32  # Timings decay over the longer of these two spans.
+# A block's time is capped at this many times the usual, in case the process was paused.
+_MAX_SLOWDOWN = 3
 _SHORTEST_TRIAL, _LONGEST_TRIAL = 0.25, 1.5  # Seconds.
 # A draft's acceptance varies from block to block, so a close call takes more blocks.
 _TRIAL_BLOCKS = 4
 _CLOSE_TRIAL_BLOCKS = 16
 _CLOSE_LOSS = 1 / 3
-# The shares of all time that a strategy may lose in its first retrial, and in later ones.
+# The shares of the decoding time that a strategy may lose in its first retrial, and in later ones.
 _RETRIAL_BUDGETS = (0.01, 0.005)
-_LEAST_LOSS = 0.05  # That a retrial is charged with, so that near ties do not alternate.
+_LEAST_LOSS = 0.05  # A retrial is charged at least this loss, so that near ties do not alternate.
 _COMPILE_BUDGET = 0.01  # The share of time for compiling strategies that promise no gain.
 _HOPELESS_LOSS = 0.1  # Another width of a timed draft is not tried if it is expected to lose this.
-# Plain decoding is timed at once, unless timed passes show this gain. Then it can wait so long.
+# Plain decoding is tried at once, unless the timed passes show that drafting is faster by this
+# factor. Then its trial waits for this many seconds of decoding.
 _CLEAR_GAIN, _PLAIN_WAIT_SECONDS = 1.25, 10
-_AVERAGE_WEIGHT = 0.25  # Of the latest prefill, or the latest output's length.
+_AVERAGE_WEIGHT = 0.25  # The weight of the latest value in a moving average.
 
 
 @dataclasses.dataclass
 class Record:
-    """Fading sums over one strategy's blocks."""
+    """Exponentially decaying sums over one strategy's blocks."""
 
     seconds: float = 0.0
-    tokens: float = 0.0  # In one row.
+    tokens: float = 0.0  # Tokens in one row.
     blocks: float = 0.0
     updated: float = 0.0  # By `Trials.clock`.
-    setup_seconds: float = 0.0  # For changing to it in mid-batch, as for the draft's prefill.
-    lost_trials: int = 0  # Since it was last the fastest.
+    setup_seconds: float = 0.0  # The cost of switching to it mid-batch, such as a draft's prefill.
+    lost_trials: int = 0  # Its trials since it was last the fastest.
 
 
 class Decision(NamedTuple):
@@ -54,41 +56,44 @@ class Trials:
     records: dict[Strategy, Record] = dataclasses.field(default_factory=dict)
     clock: float = 0.0  # The seconds decoded, in every run so far.
     latest: Strategy | None = None
-    streak_seconds: float = 0.0  # For which the latest has run without a break.
-    compile_seconds: float = 1.0  # The longest that a loop took.
-    last_compiled: float = 0.0  # By the clock.
-    # The latest choices, by the limit of the output's length, which decides if a prefill pays.
+    streak_seconds: float = 0.0  # Seconds since the strategy last changed.
+    compile_seconds: float = 1.0  # The longest that a loop took to compile.
+    last_compiled: float = 0.0  # The value of `clock` when the newest strategy first ran.
+    # The latest decision for each limit on the output's length. The limit decides whether a draft's
+    # prefill pays.
     decisions: dict[float, Decision] = dataclasses.field(default_factory=dict)
     # Moving averages, which price a draft's prefill.
-    prefill_slowdown: float | None = None  # Its time over the guess.
+    prefill_slowdown: float | None = None  # The prefill's measured time over its guessed time.
     output_tokens: float | None = None
 
     def add(
         self, strategy: Strategy, seconds: float, blocks: int, tokens: float, setup_seconds: float
     ) -> None:
         if strategy not in self.records:
-            self.records[strategy], self.last_compiled = Record(), self.clock
+            self.records[strategy] = Record()
+            self.last_compiled = self.clock
         record = self.records[strategy]
         if strategy != self.latest:
             self.latest = strategy
             self.streak_seconds = 0.0
-            record.lost_trials = record.lost_trials + 1
+            record.lost_trials += 1
             record.setup_seconds = setup_seconds
         if record.blocks:
-            seconds = min(seconds, _OUTLIER * blocks * record.seconds / record.blocks)
-        self.clock, self.streak_seconds = self.clock + seconds, self.streak_seconds + seconds
-        memory = max(_MEMORY_SECONDS, _MEMORY_BLOCKS * seconds / blocks)
-        kept = math.exp((record.updated - self.clock) / memory)
+            seconds = min(seconds, _MAX_SLOWDOWN * blocks * record.seconds / record.blocks)
+        self.clock += seconds
+        self.streak_seconds += seconds
+        decay_seconds = max(_DECAY_SECONDS, _DECAY_BLOCKS * seconds / blocks)
+        kept = math.exp((record.updated - self.clock) / decay_seconds)
         record.updated = self.clock
         record.seconds = kept * record.seconds + seconds
         record.tokens = kept * record.tokens + tokens
         record.blocks = kept * record.blocks + blocks
 
     def add_prefill(self, slowdown: float) -> None:
-        self.prefill_slowdown = _averaged(self.prefill_slowdown, slowdown)
+        self.prefill_slowdown = _moving_average(self.prefill_slowdown, slowdown)
 
     def add_output(self, tokens: int) -> None:
-        self.output_tokens = _averaged(self.output_tokens, tokens)
+        self.output_tokens = _moving_average(self.output_tokens, tokens)
 
     def estimates(self, guesses: Mapping[Strategy, float]) -> dict[Strategy, float]:
         """Each strategy's seconds for a token. Guesses stand only for drafts that were never timed.
@@ -109,7 +114,7 @@ class Trials:
         return {strategy: estimate(strategy) for strategy in guesses}
 
     def fastest(self, estimates: Mapping[Strategy, float]) -> Strategy | None:
-        """Of those that have been timed."""
+        """The fastest of the strategies that have been timed, or None."""
         timed = (strategy for strategy in estimates if strategy in self.records)
         return min(
             timed, key=lambda s: estimates[s] / (MIN_SPEEDUP if s == PLAIN else 1), default=None
@@ -124,7 +129,8 @@ class Trials:
     ) -> Decision | None:
         """The trial that is under way, or one that is due.
 
-        Where strategies compile in the background, `is_ready` asks for one and says if it has.
+        If strategies compile in the background, `is_ready` starts one compiling, and says whether
+        it has finished.
         """
 
         def can_begin(strategy: Strategy) -> bool:
@@ -142,11 +148,11 @@ class Trials:
             is_clear = passes_are_timed and estimates[PLAIN] > _CLEAR_GAIN * estimates[fastest]
             if (not is_clear or self.clock >= _PLAIN_WAIT_SECONDS) and can_begin(PLAIN):
                 return Decision(PLAIN, self.clock + _SHORTEST_TRIAL, is_trial=True)
-        # Each draft may enter its best timed strategy, and its best untimed one.
-        entrants: dict[tuple[str, bool], Strategy] = {}
+        # Each draft has up to two challengers: its best timed strategy, and its best untimed one.
+        challengers: dict[tuple[str, bool], Strategy] = {}
         for strategy in sorted(estimates.keys() - {fastest}, key=lambda s: (estimates[s], s)):
-            entrants.setdefault((strategy.draft, strategy in self.records), strategy)
-        for (_, is_timed), strategy in entrants.items():
+            challengers.setdefault((strategy.draft, strategy in self.records), strategy)
+        for (_, is_timed), strategy in challengers.items():
             if is_timed:
                 is_due = self._is_retrial_due(strategy, loss(strategy))
             else:
@@ -164,7 +170,7 @@ class Trials:
         return (self.clock - record.updated) * budget >= lost
 
     def _is_first_trial_due(self, strategy: Strategy, loss: float, must_wait: bool) -> bool:
-        """Once it is expected to have saved as much time as compiling or trying it takes."""
+        """A first trial is due once the strategy would have saved the time to compile or try it."""
         if loss > _HOPELESS_LOSS and any(s.draft == strategy.draft for s in self.records):
             return False
         gain = max(1 - 1 / (1 - loss), _COMPILE_BUDGET)
@@ -179,12 +185,12 @@ class Trials:
 
 
 def _block_seconds(strategy: Strategy, timed: Mapping[Strategy, float]) -> float:
-    """Linear in γ, between plain decoding and the same draft's timed strategies, and beyond."""
+    """Interpolates or extrapolates linearly in γ, from plain decoding and the draft's timings."""
     alike = (s for s in timed if s.draft in (strategy.draft, PLAIN.draft))
     gammas, seconds = zip(*sorted((s.gamma, timed[s]) for s in alike), strict=True)
     slope = max(0, seconds[-1] - seconds[0]) / gammas[-1]
     return np.interp(strategy.gamma, gammas, seconds) + slope * max(0, strategy.gamma - gammas[-1])
 
 
-def _averaged(average: float | None, latest: float) -> float:
+def _moving_average(average: float | None, latest: float) -> float:
     return latest if average is None else average + _AVERAGE_WEIGHT * (latest - average)
