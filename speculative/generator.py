@@ -105,7 +105,10 @@ def load_generators(
 def _begin_compiling(
     target: Target, backend: Backend, drafts: Sequence[DraftConfig] | None, first_call: FirstCall
 ) -> None:
-    """From shapes alone. The loaded generator will find the programs, and give any notices."""
+    """Starts compiling from shapes alone, and logs nothing.
+
+    The loaded generator will find the programs, and will give any notices itself.
+    """
     with _quiet():
         prompts, options = first_call()
         model = _shapes_of(target.checkpoint, backend)
@@ -136,11 +139,11 @@ def _shapes_of(checkpoint: Checkpoint, backend: Backend, bits: int | None = None
 
 
 class _SharedTarget:
-    """The generators that `with_draft` has joined. An update reaches all of them, or none."""
+    """The generators that share a target through `with_draft`. An update reaches all or none."""
 
     def __init__(self, first: "Generator") -> None:
         self.generators = weakref.WeakSet([first])
-        self.lock = threading.Lock()  # Held to change the weights, or to join.
+        self.lock = threading.Lock()  # Held to change the weights, or to add a generator.
 
 
 class Generator:
@@ -157,7 +160,7 @@ class Generator:
         load: Load = Checkpoint.load,
         is_default: bool = False,
     ) -> None:
-        """None for `drafts` is `auto`."""
+        """`drafts=None` means `auto`."""
         if drafts is None:
             timing = ModelTiming.of(model)
             free = placement.free_bytes()
@@ -183,7 +186,7 @@ class Generator:
 
     @property
     def policy(self) -> Policy:
-        """The present weights and drafts. A call reads it once, and so ends as it began."""
+        """The current weights and drafts. A call reads this once, so updates do not affect it."""
         return self._models.policy
 
     @property
@@ -367,7 +370,7 @@ class Generator:
         return self._scheduler(lambda _, *batch: control(*batch))
 
     def first_batch(self, prompts: Sequence[Prompt], options: Options) -> Batch:
-        """Under the first guess at its strategy, to compile or to profile. It is not run."""
+        """A batch under the first guess at its strategy, to compile or profile. It is not run."""
         return self._scheduler(controller.first_guess).batch_for(prompts, options)
 
     def output_processor(self, target: LoadedModel | None = None) -> OutputProcessor:
