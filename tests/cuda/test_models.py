@@ -63,6 +63,14 @@ def test_a_pass_is_one_chained_call(card, saved, tmp_path, monkeypatch, name):
     assert text.count("ffi_call") == 1 and "launch_kernel" not in text and "dot_general" not in text
 
 
+def test_the_layers_share_the_memory_of_attention_s_parts(card, saved, tmp_path, monkeypatch):
+    monkeypatch.setattr(chain.binaries, "load", lambda kernels: None)
+    model = open_checkpoint(families.write(saved, tmp_path, "t5")).abstract(CudaBackend(card=card))
+    (call,) = (each for each in traced_pass(model).eqns if each.primitive.name == "ffi_call")
+    is_parts = [result.aval.shape[1:] == (2, model.config.head_size + 1) for result in call.outvars]
+    assert sum(is_parts) == 1 < model.config.decoder_layers
+
+
 def test_a_prefill_s_sums_do_not_depend_on_the_capacity(saved, tmp_path):
     """A draft's tree changes the capacity, and XLA may sum in another order for another shape."""
     checkpoint = open_checkpoint(families.write(saved, tmp_path, "llama3"))

@@ -225,6 +225,7 @@ def _attend_to_cache(
         grid=(ceil_div(rows, tile) * segments, key_heads, batch),
         shared_bytes=shared_bytes,
         in_place="KEYS" if new else None,
+        has_scratch=is_merged,  # With a long context, all layers' parts would take gigabytes.
     )
     return attended, cache.replace(keys=stored[0]) if new else cache
 

@@ -29,6 +29,8 @@ class Launch(NamedTuple):
     ]  # For each operand: whether the kernel reads it before it waits.
     results: tuple[jax.ShapeDtypeStruct, ...]
     in_place: int | None  # The operand that is also the last result.
+    # Whether its first result is used up before the same kernel runs again, which may overwrite it.
+    has_scratch: bool
 
 
 def run(launch: Launch, operands: Sequence[Array]) -> list[Array]:
@@ -58,6 +60,7 @@ class _Chain:
         self._places: dict[int, int] = {}  # Of the operands that are only read, by their ids.
         self._shapes: list[jax.ShapeDtypeStruct] = []
         self._aliases: dict[int, int] = {}
+        self._scratch: dict[Kernel, int] = {}  # The place of each kernel's scratch result.
         self._kernels: list[Kernel] = []
         self._steps: list[int] = []  # As launcher.cc reads them.
 
@@ -73,7 +76,11 @@ class _Chain:
         overwritten: list[int | None] = [None] * len(launch.results)
         if launch.in_place is not None:
             overwritten[-1] = places[launch.in_place]
+        if launch.has_scratch:
+            overwritten[0] = self._scratch.get(kernel)
         results = list(map(self._result, launch.results, overwritten))
+        if launch.has_scratch:
+            self._scratch[kernel] = results[0].place
         places += [result.place for result in results]
         self._kernels.append(kernel)
         self._steps += [int(kernel.id, 16), starts_early, len(places), *places]

@@ -34,11 +34,12 @@ def launch(
     grid: tuple[int, int, int],
     shared_bytes: int = 0,
     in_place: str | None = None,
+    has_scratch: bool = False,
 ) -> list[Array]:
     """Operands go by the kernel's names for them, and those of one list follow each other.
 
     The kernel reads those in `early` before it waits for the previous one, and the others only
-    after. The operand named `in_place` is also the last result.
+    after. The operand named `in_place` is also the last result. `Launch` explains `has_scratch`.
     """
     if shared_bytes > card.shared_bytes:
         raise Error(
@@ -63,7 +64,8 @@ def launch(
     kernel = Kernel(name, header, grid, shared_bytes, card)
     overwritten = indices[in_place] if in_place else None
     return chain.run(
-        chain.Launch(kernel, tuple(is_read_early), tuple(results), overwritten), operands
+        chain.Launch(kernel, tuple(is_read_early), tuple(results), overwritten, has_scratch),
+        operands,
     )
 
 

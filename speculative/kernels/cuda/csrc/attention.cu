@@ -34,7 +34,7 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-extern "C" __global__ __launch_bounds__(THREADS, 2)
+extern "C" __global__ __launch_bounds__(THREADS, SIZE > 128 ? 1 : 2)
 void attention(const __grid_constant__ Buffers buffers) {
   release_next_kernel();
   Shared& shared = *(Shared*)shared_memory;
@@ -59,6 +59,9 @@ void attention(const __grid_constant__ Buffers buffers) {
   int end = LENGTH >= 0 ? buffers.get<int>(LENGTH)[batch] : position + span.count;
   if (SLOTS >= 0) end = position_of(0) + 1;
   end = token_of(0) < span.count ? min(end, CAPACITY) : 0;  // Unused tokens get zeros.
+  // A segment that ends before the window of the tile's first token is empty for all of them.
+  if (WINDOW_BEFORE < CAPACITY && TREE_MASK < 0 && start + SEGMENT <= position_of(0) - WINDOW_BEFORE)
+    end = 0;
   const int staged_end = min(end, start + STAGED);
   const int tree_start = max(0, position + TOKENS - TREE_SLOTS);
 
