@@ -95,6 +95,7 @@ class ModelConfig(abc.ABC):
     has_encoder: ClassVar[bool] = False
     # Whether the first ids cover most of any text. A BPE vocabulary may end with its punctuation.
     sorts_ids_by_frequency: ClassVar[bool] = False
+    scales_attention: ClassVar[bool] = True  # Whether its scores are divided by about √head_size.
     calls_per_layer: ClassVar[int]  # Kernel calls in a decoder layer.
     base_model_prefix: ClassVar[str] = "model."  # Of transformers' names, except the head's.
 

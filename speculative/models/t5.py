@@ -56,6 +56,7 @@ class T5Config(ModelConfig):
     model_types: ClassVar = ("t5", "mt5", "umt5")
     has_encoder: ClassVar = True
     sorts_ids_by_frequency: ClassVar = True
+    scales_attention: ClassVar = False
     calls_per_layer: ClassVar = 9
     base_model_prefix: ClassVar = ""
 

@@ -146,6 +146,7 @@ def test_so_does_a_machine_without_a_compiler(card, saved, tmp_path, monkeypatch
     ("name", "fault", "cause"),
     [
         ("t5", ("attention.cu", "* SCALE;", "* SCALE / 2;"), "differ from XLA's by"),
+        ("llama3", ("keep.cu", "= moved[i]", "= moved[0]"), "change in the step after a tree"),
         (
             "llama3",
             ("linear.cu", "shares[w]", "shares[(w + TOKENS) % WARPS]"),
@@ -162,6 +163,17 @@ def test_so_do_kernels_that_fail_their_check_which_runs_once(
     with emulator.mutated(*fault):
         falls_back(families.write(saved, tmp_path, name, embed=128), cause, caplog)
     assert len(checks) == 1
+
+
+def test_a_full_card_leaves_no_verdict(card, saved, tmp_path, monkeypatch):
+    def refuse(config, backend):
+        raise Error("the driver refused linear.cu, with CUDA error 2")
+
+    monkeypatch.setenv("SPECULATIVE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(kernel_check, "_logits", refuse)
+    with pytest.raises(Error, match="too little free memory"):
+        speculative.load(families.write(saved, tmp_path, "t5"), "none", kernels="cuda")
+    assert not list(tmp_path.glob("cache/checks/*"))
 
 
 def gpu(capability):

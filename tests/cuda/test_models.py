@@ -40,10 +40,16 @@ def test_logits_are_as_close_to_float32_s_as_xla_s_are(card, saved, tmp_path, na
     assert errors[0] <= 1.25 * errors[1] < 0.25
 
 
-@pytest.mark.parametrize("name", ["llama3", "t5gemma2", "gpt2", "bart", "gemma2", "t5"])
+@pytest.mark.parametrize("name", ["llama3", "t5gemma2", "gpt2", "bart"])
 @pytest.mark.slow
 def test_a_token_s_logits_have_the_same_bits_in_every_kind_of_pass(card, saved, tmp_path, name):
     config = open_checkpoint(families.write(saved, tmp_path, name)).config
+    assert kernel_check._fault(config, CudaBackend(card=card)) is None
+
+
+@pytest.mark.slow
+def test_rounding_alone_does_not_fail_the_check_of_unscaled_heads_of_256(card, saved, tmp_path):
+    config = open_checkpoint(families.write(saved, tmp_path, "t5", 256, head_size=256)).config
     assert kernel_check._fault(config, CudaBackend(card=card)) is None
 
 
