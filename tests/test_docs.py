@@ -83,10 +83,20 @@ def test_the_examples_run(page, shrink, cli, tmp_path):
                 assert re.search(r"Identical to plain decoding: (\d+) of \1\.", run.err)
 
 
+def anchors(page):
+    """GitHub's names for the page's headings."""
+    prose = re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.M | re.S)
+    headings = re.findall(r"^#+ (.*)", prose, re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def test_links_lead_somewhere():
-    for page in PAGES:
-        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
-            assert (page.parent / link).exists(), (page.name, link)
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
+        for link in re.findall(r"\]\((?!http)([^)]+)", page.read_text("utf-8")):
+            path, _, anchor = link.partition("#")
+            linked = page.parent / path if path else page
+            assert linked.exists(), (page.name, link)
+            assert not anchor or anchor in anchors(linked), (page.name, link)
 
 
 def test_every_flag_is_in_the_manual():
