@@ -49,9 +49,9 @@ class OverlapDecoder(struct.PyTreeNode):
     def step(self, state: DecodeState) -> DecodeState:
         drafts = []
         drafter_states = []
-        for drafter, own in zip(self.drafters, state.drafter, strict=True):
-            asking = self.plain.replace(drafter=drafter, gamma=1)
-            draft, state = asking.propose(state.replace(drafter=own))
+        for drafter, drafter_state in zip(self.drafters, state.drafter, strict=True):
+            proposer = self.plain.replace(drafter=drafter, gamma=1)
+            draft, state = proposer.propose(state.replace(drafter=drafter_state))
             drafts.append(drafting.distributions(draft, self.plain.target.vocab_size))
             drafter_states.append(state.drafter)
 
@@ -73,5 +73,5 @@ class OverlapDecoder(struct.PyTreeNode):
         p = sampling.distribution(logits)[:, None]
         if not sampling.greedy:
             return p / lenience
-        behind = logits - logits.max(-1, keepdims=True)
-        return jnp.where(lenience < 1, behind[:, None] >= jnp.log(lenience), p)
+        log_ratio_to_best = logits - logits.max(-1, keepdims=True)
+        return jnp.where(lenience < 1, log_ratio_to_best[:, None] >= jnp.log(lenience), p)

@@ -6,20 +6,20 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-# The other states each stand for the beginning of a phrase. `AT_START` is left to the caller.
+# Each state after these three stands for a prefix of a phrase. The caller fills in `AT_START`.
 AT_START, FOUND, EMPTY = 0, 1, 2
 _BYTES = 256
-_MAX_SHRINKING = 3  # Bytes that a clean-up can turn into one.
+_MAX_SHRINKING = 3  # A clean-up turns at most this many bytes into one.
 
 
 class Automaton(NamedTuple):
     transitions: np.ndarray  # [states, bytes]
     has_found: np.ndarray  # [states]: whether a text that ends there holds a phrase.
-    longest: int  # The bytes that a phrase can span.
+    longest: int  # A phrase spans at most this many bytes.
 
     @classmethod
     def of(cls, phrases: Sequence[bytes]) -> Self:
-        """Aho and Corasick's, which takes linear time to build."""
+        """Builds the Aho-Corasick automaton, in linear time."""
         children: list[dict[int, int]] = [{} for _ in range(EMPTY + 1)]
         for phrase in phrases:
             state = EMPTY
@@ -34,7 +34,8 @@ class Automaton(NamedTuple):
 
         table = np.full((len(children), _BYTES), EMPTY, np.int16)
         table[FOUND] = FOUND
-        waiting = collections.deque([(EMPTY, EMPTY)])  # With the state of its longest suffix.
+        # Each state is queued with the state of its longest suffix.
+        waiting = collections.deque([(EMPTY, EMPTY)])
         while waiting:
             state, suffix = waiting.popleft()
             table[state] = table[suffix]
@@ -67,7 +68,7 @@ class Automaton(NamedTuple):
                 settled, new_end = _settle(end + chr(byte), clean_up, open_ends)
                 table[place, :, byte] = open_ends.index(new_end) * count + after(settled)
         has_found = np.concatenate([after(clean_up(end)) == FOUND for end in open_ends])
-        merged = _merged(table.reshape(-1, _BYTES), has_found)
+        merged = _minimized(table.reshape(-1, _BYTES), has_found)
         return Automaton(*merged, _MAX_SHRINKING * self.longest)
 
 
@@ -77,7 +78,7 @@ def _settle(text: str, clean_up: Callable[[str], str], open_ends: Sequence[str])
     return next((a, b) for a, b in splits if b in open_ends and a + clean_up(b) == clean_up(text))
 
 
-def _merged(table: np.ndarray, has_found: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _minimized(table: np.ndarray, has_found: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Merges equivalent states, since each costs a row as long as the vocabulary."""
     while True:
         numbers: dict[object, int] = {}

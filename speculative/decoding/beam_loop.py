@@ -47,7 +47,7 @@ class BeamState(struct.PyTreeNode):
         return History(self.tokens, self.length, self.start, self.end)
 
     def without_caches(self) -> Self:
-        """What the host reads."""
+        """The part of the state that the host reads."""
         return self.replace(beam_slots=None, target=None, drafter=None)
 
 
@@ -80,7 +80,8 @@ class BeamDecoder(struct.PyTreeNode):
     width: int = struct.field(pytree_node=False)  # W
     draft_width: int = struct.field(pytree_node=False)  # U
     gamma: int = struct.field(pytree_node=False)
-    shares_cache: bool = struct.field(pytree_node=False, default=False)  # With the target.
+    # Whether the draft uses the target's KV cache.
+    shares_cache: bool = struct.field(pytree_node=False, default=False)
     # Whether forced tokens count in a beam's length, as T5X's prompts do.
     counts_prefix: bool = struct.field(pytree_node=False, default=False)
 
@@ -169,12 +170,12 @@ class BeamDecoder(struct.PyTreeNode):
         return jax.vmap(process, 1, 1)(history.tokens, log_p, states)
 
     def _states_after(self, states: Array, parents: Array, tokens: Array) -> Array:
-        """The constraint's states of new beams."""
+        """The constraint's state for each new beam."""
         constraint = self.rules.constraint
         return states if constraint is None else constraint.step(take(states, parents), tokens)
 
     def _grow(self, state: BeamState, base: Array, positions: Array) -> tuple[_Nodes, BeamState]:
-        """The draft's own search from the target's beams. It leaves out what would end a beam."""
+        """Runs the draft's own beam search from the target's beams, without stop tokens."""
         last = jnp.take_along_axis(state.tokens, state.length[:, None, None] - 1, 2)[..., 0]
         roots = _Nodes(last, jnp.full_like(last, -1), _with_slots(state.beam_slots, base))
         draft = self.draft
@@ -218,8 +219,9 @@ class BeamDecoder(struct.PyTreeNode):
         nodes = jax.tree.map(lambda first, rest: jnp.concatenate([first, *rest], 1), roots, levels)
         if self.shares_cache:
             return nodes, state.replace(target=cache)
-        # Any of the last level may become a beam, so it is cached too. Nothing depends on that
-        # pass, and outside a loop of its own XLA would copy the cache to keep it apart from `keep`.
+        # Any node of the last level may become a beam, so that level is cached too. The pass runs
+        # in a one-turn loop: nothing depends on it, so XLA would otherwise copy the cache to keep
+        # it apart from `keep`.
         once = state.live.any().astype(jnp.int32)
         cache = jax.lax.fori_loop(0, once, lambda _, cache: read(cache, deepest)[1], cache)
         return nodes, state.replace(drafter=cache)

@@ -20,17 +20,17 @@ _HORIZON = 512
 
 
 class Beams(NamedTuple):
-    """Worst first, as in T5X, whose order decides ties."""
+    """A row's beams, sorted worst first as in T5X, because the order decides ties."""
 
     tokens: Int[Array, "batch width capacity"]  # The prefix, then the output.
     scores: Float[Array, "batch width"]
-    lengths: Int[Array, "batch width"]  # Of the outputs.
+    lengths: Int[Array, "batch width"]  # These count the output's tokens only.
     stopped: Bool[Array, "batch width"]  # Whether it met a stop token or a stop string.
 
 
 class BeamSearch(NamedTuple):
     live: Beams  # Scored by their log-probability.
-    finished: Beams  # Scored with the length penalty. An empty place has length 0.
+    finished: Beams  # Scored with the length penalty. An unfilled entry has length 0.
 
     @classmethod
     def begin(cls, tokens: Int[Array, "batch capacity"], width: int, length: Array) -> Self:
@@ -119,7 +119,8 @@ def extend(
     """Adds a token to the beams, whose lengths are `history`'s. Also gives each new live beam's
     parent and token."""
     batch, width, vocab = log_p.shape
-    # Enough that `width` go on even if every beam's best tokens are the stop tokens.
+    # With this many candidates, `width` beams go on even if every beam's best tokens are the stop
+    # tokens.
     candidates = min(width * max(2, 1 + len(rules.stop_tokens)), width * vocab)
     scores, choices = top_k((log_p + search.live.scores[..., None]).reshape(batch, -1), candidates)
     parents, tokens = jnp.divmod(choices, vocab)

@@ -78,7 +78,7 @@ def require_rows(who: str, what: str, tree: PyTree, batch: int) -> None:
 
 
 def require_alike(who: str, what: str, new: PyTree, old: PyTree) -> None:
-    """What a loop carries must keep its structure, shapes and types."""
+    """The state that a loop carries must keep its structure, shapes and types."""
     before, after = (jax.tree.map(lambda a: jax.typeof(a).str_short(), t) for t in (old, new))
     if after != before:
         raise Error(f"{who} returned the {what} {after}; it must be like the one given, {before}.")
@@ -146,7 +146,7 @@ _SIGNATURES = {
 
 
 class CheckedModel(struct.PyTreeNode):
-    """Also supplies what a simple model leaves out: `max_positions`, and `last_only`."""
+    """Checks a user's model, and supplies `max_positions` and `last_only` if it lacks them."""
 
     model: Model
 

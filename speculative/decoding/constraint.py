@@ -17,14 +17,15 @@ from speculative.constraints.automaton import DEAD
 from speculative.constraints.tables import NO_TOKEN, TokenTable
 from speculative.decoding import rows
 
-# The least sizes of the arrays, which grow fourfold, so that most constraints share a program.
-_LEAST_ENTRIES, _LEAST_STATES = 2**20, 2**13
+# The arrays start at these sizes and grow fourfold, so that most constraints share a program.
+_MIN_ENTRIES = 2**20
+_MIN_STATES = 2**13
 
 States = Int[Array, " batch"]
 
 
 class TokenAutomata(struct.PyTreeNode):
-    """The distinct tables of a batch lie end to end. A row's states are numbered within its own."""
+    """A batch's distinct tables, concatenated. Each table numbers its states from 0."""
 
     transitions: Int[Array, " entries"]
     forced: Int[Array, " states"]
@@ -35,16 +36,23 @@ class TokenAutomata(struct.PyTreeNode):
 
     @classmethod
     def of(cls, tables: Sequence[TokenTable], earlier: Self | None = None) -> Self:
-        """With a table for each row. The arrays are no smaller than the `earlier` ones."""
+        """Takes a table for each row. The arrays are no smaller than the `earlier` ones."""
         numbers = {table: number for number, table in enumerate(dict.fromkeys(tables))}
-        own = [numbers[table] for table in tables]
+        table_of_row = [numbers[table] for table in tables]
         sizes = (len(earlier.transitions), len(earlier.forced)) if earlier else (0, 0)
         flat = [table.transitions.ravel() for table in numbers]
-        transitions, first_entry = _joined(flat, max(sizes[0], _LEAST_ENTRIES))
-        forced, first_state = _joined([t.forced for t in numbers], max(sizes[1], _LEAST_STATES))
+        transitions, first_entry = _joined(flat, max(sizes[0], _MIN_ENTRIES))
+        forced, first_state = _joined([t.forced for t in numbers], max(sizes[1], _MIN_STATES))
         classes = np.stack([table.classes for table in tables])
         widths = np.array([table.transitions.shape[1] for table in tables], np.int32)
-        return cls(transitions, forced, classes, widths, first_entry[own], first_state[own])  # type: ignore[arg-type]
+        return cls(
+            transitions,
+            forced,
+            classes,
+            widths,
+            first_entry[table_of_row],
+            first_state[table_of_row],
+        )  # type: ignore[arg-type]
 
     def step(self, states: Int[Array, "batch ..."], tokens: Int[Array, "batch ..."]) -> Array:
         return self._look_up(states, rows.take(self.classes, tokens))
@@ -82,7 +90,7 @@ class TokenAutomata(struct.PyTreeNode):
 
 
 class Forcing(NamedTuple):
-    """A constraint, at the end of a context's text."""
+    """A constraint, and each row's state in it after the context's text."""
 
     automata: TokenAutomata
     states: States
@@ -90,12 +98,12 @@ class Forcing(NamedTuple):
     keeps_draws: bool
 
     def for_guesses(self, tokens: Int[Array, "batch n"], count: Array) -> "Forcing":
-        """For a cascade's inner drafter, after the first `count` of those tokens."""
+        """The constraint for a cascade's inner drafter, after the first `count` of those tokens."""
         return Forcing(self.automata, self.automata.after(self.states, tokens, count), False)
 
 
 def _joined(arrays: Sequence[np.ndarray], size: int) -> tuple[np.ndarray, np.ndarray]:
-    """The arrays end to end, padded to that size or a larger one, and where each begins."""
+    """Concatenates the arrays, and pads to at least `size`. Also gives each one's offset."""
     bounds = np.cumsum([0, *map(len, arrays)])
     while size < bounds[-1]:
         size *= 4

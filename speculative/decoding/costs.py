@@ -12,11 +12,11 @@ from speculative import theory
 
 Number: TypeAlias = Any  # A Python number, or an array of NumPy's or of JAX's.
 
-DEFAULT_ALPHA = 0.75  # The paper's, for translation with T5-small.
-# The lengths of chain that `auto` compiles for. They are few, since each is another program.
+DEFAULT_ALPHA = 0.75  # The paper measured this for translation with T5-small.
+# `auto` chooses among these chain lengths. They are few, since each needs its own program.
 GAMMAS = (1, 2, 3, 4, 5, 7, 11, 15, 23, 31, 47, 64)
-# Where unused slots are nearly free, a chain has room for so many times its best length, and for
-# more while the padding stays under this share of a block.
+# Where unused slots are nearly free, a chain has room for `_SPARE_FACTOR` times its best length,
+# and for more while the padding costs under `_PADDING_SHARE` of a block.
 _SPARE_FACTOR, _PADDING_SHARE = 1.5, 0.01
 _PASS_TOKENS = np.float32(2) ** np.arange(21, dtype=np.float32)
 
@@ -36,14 +36,14 @@ class PassTime(struct.PyTreeNode):
 
 
 class Costs(struct.PyTreeNode):
-    """An argument of the compiled loop, so new timings compile nothing."""
+    """The times of passes. The loop takes them as an argument, so new ones compile nothing."""
 
     target: PassTime
-    draft: PassTime  # Drafting one token in each of so many rows.
+    draft: PassTime  # The time to draft one token in each row, by the number of rows.
     # The seconds for a draft slot that the kernels skip. None if it costs as much as a used one.
     padding: Number | None = None
     alpha: float = struct.field(pytree_node=False, default=DEFAULT_ALPHA)  # The prior.
-    # For a drafter that works once for a whole block: that time, for so many rows.
+    # The time of any work that the drafter does once per block, by the number of rows.
     draft_block: PassTime | None = None
     # The most tokens that the drafter can give in a block.
     max_gamma: int = struct.field(pytree_node=False, default=GAMMAS[-1])
@@ -66,19 +66,19 @@ class Costs(struct.PyTreeNode):
         return self.padding is not None
 
     def block(self, gamma: Number, batch: Number, scored: Number, branches: int = 1) -> Number:
-        """Drafting γ tokens on each branch of `batch` rows, then scoring `scored` tokens in all."""
+        """Seconds to draft γ tokens on each branch of `batch` rows, and score `scored` tokens."""
         once = 0 if self.draft_block is None else (gamma > 0) * self.draft_block(batch)
         return once + gamma * self.draft(batch * branches) + self.target(scored)
 
     def chain_block(self, drafted: Number, batch: Number, gamma: Number) -> Number:
-        """A block that uses `drafted` of its γ slots in each row."""
+        """Seconds for a block that uses `drafted` of its γ slots in each row."""
         if self.padding is None:
             return self.block(drafted, batch, batch * (gamma + 1))
         unused = batch * (gamma - drafted)
         return self.block(drafted, batch, batch * (drafted + 1)) + self.padding * unused
 
     def seconds_per_token(self, gamma: int, batch: Number, coverage: float = 1.0) -> Number:
-        """For one token in each row, when drafts stop at the best length up to γ.
+        """Seconds for one token in each row, when drafts stop at the best length up to γ.
 
         Only the share `coverage` of the output has a draft.
         """

@@ -12,13 +12,14 @@ from speculative.constraints.automaton import DEAD
 from speculative.decoding import rows, trees
 from speculative.decoding.protocols import Context, Proposal
 
-_CONFIDENCE = 0.95  # That the target splits forced text as its tokenizer does.
-# A run of so many tokens takes the drafter's place. A lone token is often part of a longer one.
+_CONFIDENCE = 0.95  # The chance that the target splits forced text as its tokenizer does.
+# A forced run of this many tokens replaces the drafter's proposal. A single forced token does not,
+# since it is often part of a longer token.
 _LONG_RUN = 2
 
 
 def where_free(context: Context) -> Context:
-    """The drafter's context, in which rows that stand before forced text ask for nothing."""
+    """The drafter's context, with a limit of 0 in the rows whose next text is forced."""
     if (forcing := context.forcing) is None:
         return context
     is_forced = forcing.automata.forced_run(forcing.states, _LONG_RUN)[1] == _LONG_RUN
@@ -26,7 +27,7 @@ def where_free(context: Context) -> Context:
 
 
 def extended(draft: Proposal, context: Context) -> Proposal:
-    """A truncated proposal, up to any token that is banned, and then the text that is forced."""
+    """Cuts a truncated proposal at its first banned token, and appends any forced text."""
     if (forcing := context.forcing) is None:
         return draft
     width = draft.tokens.shape[1]
@@ -37,7 +38,7 @@ def extended(draft: Proposal, context: Context) -> Proposal:
         if draft.q is None or not forcing.keeps_draws:
             count = jnp.minimum(count, rows.leading(trace[:, 1:] != DEAD))
         states = rows.take(trace, count)
-    else:  # A tree has no one end to add to.
+    else:  # A tree has several leaves, so only an empty one is extended.
         states = jnp.where(count == 0, states, DEAD)
     run, length = forcing.automata.forced_run(states, width)
     total = count + jnp.clip(jnp.minimum(context.limit, width) - count, 0, length)

@@ -14,7 +14,7 @@ def of_block(
     logits: Float[Array, "batch n vocab"],
     tokens: Int[Array, "batch n"],
 ) -> Float[Array, "batch n"]:
-    """Under the raw logits, or under the distribution that each token was drawn from."""
+    """Each token's log-probability under the raw logits, or under its sampling distribution."""
     if rules.logprobs == "raw":
         return _log_softmax_at(logits, tokens)
     sampling = rules.sampling

@@ -24,7 +24,7 @@ from speculative.decoding.sampling import Sampling
 from speculative.decoding.state import DRAFT, REPLACED, TARGET, BatchInputs, DecodeState, prefill
 from speculative.decoding.verifiers import Verification, verify
 
-UNLIMITED = 2**31 - 1  # Blocks.
+UNLIMITED = 2**31 - 1  # As `max_blocks`, this sets no limit.
 
 
 class Decoder(struct.PyTreeNode):
@@ -36,7 +36,8 @@ class Decoder(struct.PyTreeNode):
     gamma: int = struct.field(pytree_node=False)
     nodes: int = struct.field(pytree_node=False, default=0)  # The size of a tree; 0 for a chain.
     costs: Costs | None = None  # If given, γ is a cap.
-    copies: int = struct.field(pytree_node=False, default=1)  # Samples for each input.
+    # The number of samples for each input.
+    copies: int = struct.field(pytree_node=False, default=1)
 
     def step(self, state: DecodeState) -> DecodeState:
         """One block: from 1 to γ + 1 new tokens in each live row, for one pass of the target."""
@@ -61,7 +62,7 @@ class Decoder(struct.PyTreeNode):
                 layer_states=target.layer_states(state.target, layers) if layers else (),
             )
         asked = forcing.where_free(context)
-        with jax.named_scope("draft"):  # For the compiler's estimates.
+        with jax.named_scope("draft"):  # The compiler's cost estimates look for this name.
             draft, drafter_state = self.drafter.propose(state.drafter, asked)
         cache = state.target if draft.target_cache is None else draft.target_cache
         alpha = state.stats.alpha(self.costs.alpha if self.costs else DEFAULT_ALPHA)
@@ -106,8 +107,8 @@ class Decoder(struct.PyTreeNode):
             state = state.replace(
                 token_stats=rows.write(state.token_stats, state.length, recorded, added)
             )
-        own = jnp.where(rejected >= 0, REPLACED + rejected, TARGET)
-        origin = jnp.where(rows.first(accepted, tokens.shape[1]), DRAFT, own[:, None])
+        target_origin = jnp.where(rejected >= 0, REPLACED + rejected, TARGET)
+        origin = jnp.where(rows.first(accepted, tokens.shape[1]), DRAFT, target_origin[:, None])
         confidence = draft.confidence if draft.parents is None else None
         return state.replace(
             tokens=rows.write(state.tokens, state.length, tokens, added),
@@ -169,12 +170,12 @@ class AnyDecoder(Protocol):
         """How much of the capacity is kept for trees."""
 
     def cache_slots(self, capacity: int) -> int:
-        """What `start` asks of each model's prefill."""
+        """The number of cache slots that `start` asks each model's prefill for."""
 
     def start(self, batch_inputs: BatchInputs, capacity: int) -> PyTree: ...
 
     def for_start(self) -> Self:
-        """Drops the settings that `start` ignores, so that they share its compiled program."""
+        """Drops the settings that `start` ignores, so that changing them does not recompile it."""
 
     def step(self, state: PyTree) -> PyTree: ...
 
@@ -214,7 +215,7 @@ def cache_is_full(decoder: AnyDecoder, state: PyTree) -> Bool[Array, ""]:
 
 
 def _first_child(draft: Proposal, node: Int[Array, " batch"]) -> Int[Array, " batch"]:
-    """The first token that was proposed after that place in the block, or −1."""
+    """The first token that was proposed after that node of the block, or −1."""
     proposed = rows.first(draft.count, draft.tokens.shape[1])
     is_child = proposed & (trees.parents_of(draft) == node[:, None] - 1)
     padded = jnp.pad(draft.tokens, ((0, 0), (0, 1)), constant_values=-1)

@@ -34,16 +34,22 @@ class AcceptanceStats(NamedTuple):
         tried, accepted, _ = self.sums.T
         return (accepted + _PRIOR_TOKENS * expected) / (tried + _PRIOR_TOKENS)
 
-    def calibrated(self, reach: Array | float, tokens: Array | int) -> Float[Array, " batch"]:
-        """The chance that so many tokens are accepted, if their confidences multiply to `reach`.
+    def calibrated(
+        self, cumulative_confidence: Array | float, tokens: Array | int
+    ) -> Float[Array, " batch"]:
+        """The chance that a run of `tokens` drafted tokens is accepted.
 
-        It calibrates the draft's confidence to the observed acceptance rate: down for each token if
-        the draft is overconfident, and up if it doubts more than it is rejected.
+        `cumulative_confidence`, the product of their confidences, is calibrated to the observed
+        acceptance rate. It is scaled down once per token if the draft is overconfident, and raised
+        if the draft is rejected less often than it expects.
         """
         tried, accepted, confidence_sum = self.sums.T
-        markdown = (accepted + _PRIOR_TOKENS) / (confidence_sum + _PRIOR_TOKENS)
-        doubt = (tried - accepted + 1) / (tried - confidence_sum + 1)
-        return reach ** jnp.minimum(doubt, 1) * jnp.minimum(markdown, 1) ** tokens
+        overconfidence_scale = (accepted + _PRIOR_TOKENS) / (confidence_sum + _PRIOR_TOKENS)
+        underconfidence_exponent = (tried - accepted + 1) / (tried - confidence_sum + 1)
+        return (
+            cumulative_confidence ** jnp.minimum(underconfidence_exponent, 1)
+            * jnp.minimum(overconfidence_scale, 1) ** tokens
+        )
 
     def update(self, tried: Array, accepted: Array, confidence: Array | None) -> "AcceptanceStats":
         confidence_sum = accepted
@@ -61,7 +67,8 @@ def payoff_rule(costs: Costs | None, stats: AcceptanceStats, live: Array, gamma:
     gammas = jnp.arange(gamma + 1.0)
     times = costs.chain_block(gammas, live.sum() if costs.skips_unused else len(live), gamma)
     tokens = (alpha[:, None] ** gammas).cumsum(-1)
-    # Timed passes rise in steps. A token that climbs one shares it with those that may follow.
+    # A pass's time rises in steps as it gets more tokens. The token that causes a step shares that
+    # cost with the tokens that may follow it.
     followers = np.arange(gamma) - np.arange(gamma)[:, None]
     shared = (times[1:] - times[:-1, None]) / tokens[:, np.maximum(followers, 0)]
     seconds = jnp.where(followers >= 0, shared, jnp.inf).min(-1, initial=jnp.inf)

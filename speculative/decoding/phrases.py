@@ -13,20 +13,20 @@ from speculative.decoding.automata import AT_START, EMPTY, FOUND, Automaton
 from speculative.decoding.processors import History, Logits
 
 _SHAPE_STEP = 16  # States are padded to a multiple of this, so that most phrases share a program.
-_REACH_STEP = 48  # The same for the tokens that a phrase can span.
-_UNROLLED = 16  # Tokens that a GPU reads in one turn.
+_SPAN_STEP = 48  # A phrase's span in tokens is padded to a multiple of this, likewise.
+_UNROLLED = 16  # A GPU reads this many tokens in one turn of the loop.
 
 
 class PhraseMatcher(struct.PyTreeNode):
     transitions: Int[Array, "states vocab"]  # The state after each token.
     longest: Int[Array, ""]  # A phrase spans at most this many tokens.
-    reach: int = struct.field(pytree_node=False)  # `longest`, rounded up.
+    padded_longest: int = struct.field(pytree_node=False)  # `longest`, rounded up.
 
     @classmethod
     def build(
         cls, automaton: Automaton, pieces: Sequence[bytes], before: bytes, strips_space: bool
     ) -> Self:
-        """For outputs that begin with the text `before`, and whose tokens are those `pieces`.
+        """A matcher for outputs that begin with the text `before`. `pieces` is the vocabulary.
 
         With `strips_space` the first token loses its leading space, as in SentencePiece.
         """
@@ -52,8 +52,8 @@ class PhraseMatcher(struct.PyTreeNode):
                 table[tokens] = after_byte[byte].take(table[tokens])
         table = np.where(automaton.has_found, np.int16(FOUND), states)[table.T]
         table = np.pad(np.ascontiguousarray(table), ((0, -len(table) % _SHAPE_STEP), (0, 0)))
-        reach = automaton.longest + -automaton.longest % _REACH_STEP
-        return cls(table, np.int32(automaton.longest), reach)  # type: ignore[arg-type]
+        padded_longest = automaton.longest + -automaton.longest % _SPAN_STEP
+        return cls(table, np.int32(automaton.longest), padded_longest)  # type: ignore[arg-type]
 
     def found(self, history: History) -> Bool[Array, " batch"]:
         """Whether a phrase lies in the output's latest tokens."""
@@ -74,7 +74,9 @@ class PhraseMatcher(struct.PyTreeNode):
         return jax.lax.platform_dependent(
             initial,
             # A GPU waits for the host on each turn of a loop of unknown length.
-            cuda=lambda state: jax.lax.fori_loop(0, self.reach, read, state, unroll=_UNROLLED),
+            cuda=lambda state: jax.lax.fori_loop(
+                0, self.padded_longest, read, state, unroll=_UNROLLED
+            ),
             default=lambda state: jax.lax.fori_loop(0, self.longest, read, state),
         )
 

@@ -20,7 +20,8 @@ Logits: TypeAlias = Float[Array, "batch vocab"]
 class History(NamedTuple):
     """What the decoder has read when it gives the logits of the next token."""
 
-    tokens: Int[Array, "batch capacity"]  # The prefix, then the output. Past `length` is junk.
+    # The prefix, then the output. Slots from `length` on hold junk.
+    tokens: Int[Array, "batch capacity"]
     length: Int[Array, " batch"]
     start: Int[Array, " batch"]  # Where the output begins.
     end: Int[Array, " batch"]  # The length at which the row will be stopped.
@@ -31,7 +32,7 @@ class History(NamedTuple):
         return jnp.where(slots >= 0, rows.take(self.tokens, slots), -1)
 
     def extended(self, tokens: Int[Array, "batch n"], count: Array | int) -> Self:
-        """With the first `count` of those tokens added."""
+        """The history with the first `count` of those tokens added."""
         written = rows.write(self.tokens, self.length, tokens, count)
         return self._replace(tokens=written, length=self.length + count)
 
@@ -75,7 +76,7 @@ class NoRepeatNgram(struct.PyTreeNode):
 class BannedSequences(struct.PyTreeNode):
     """Bans the last token of each sequence wherever the others have just been read."""
 
-    sequences: Int[Array, "n longest"]  # Aligned to the right, behind −1s.
+    sequences: Int[Array, "n longest"]  # They are padded on the left with −1.
 
     def __call__(self, history: History, logits: Logits) -> Logits:
         beginnings = self.sequences[:, :-1]
@@ -86,7 +87,7 @@ class BannedSequences(struct.PyTreeNode):
 
 class MinLength(struct.PyTreeNode):
     new_tokens: Int[Array, ""]
-    all_tokens: Int[Array, ""]  # With the prefix.
+    all_tokens: Int[Array, ""]  # This minimum counts the prefix too.
     stop_tokens: Int[Array, " n"]
 
     def __call__(self, history: History, logits: Logits) -> Logits:
@@ -95,7 +96,7 @@ class MinLength(struct.PyTreeNode):
 
 
 class Renormalize(struct.PyTreeNode):
-    """Makes log-probabilities again of what the other processors have left."""
+    """Turns the other processors' result back into log-probabilities."""
 
     def __call__(self, history: History, logits: Logits) -> Logits:
         return jnp.where(jnp.isneginf(logits), logits, jax.nn.log_softmax(logits))
@@ -105,7 +106,7 @@ class ForcedToken(struct.PyTreeNode):
     """A checkpoint's `forced_bos_token_id`, or its `forced_eos_token_id`."""
 
     token: Int[Array, ""]
-    at_limit: bool = struct.field(pytree_node=False)  # Otherwise just after the start token.
+    at_limit: bool = struct.field(pytree_node=False)  # If not, it follows the start token.
 
     def __call__(self, history: History, logits: Logits) -> Logits:
         is_due = history.length == (history.end - 1 if self.at_limit else 1)

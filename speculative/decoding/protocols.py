@@ -35,7 +35,7 @@ class Tree(struct.PyTreeNode):
 
     mask: Bool[Array, "batch n capacity"]  # The slots of each token's ancestors, and its own.
     positions: Int[Array, "batch capacity"]  # Each slot's position in its sequence.
-    # If given, only so many slots before the block's end may differ from their positions.
+    # If given, a slot's position can differ from its index only in the block's last `extent` slots.
     extent: int | None = struct.field(pytree_node=False, default=None)
 
 
@@ -86,10 +86,11 @@ class Proposal(struct.PyTreeNode):
     """A drafter's guess at the next tokens of each row: a chain, or with `parents` a tree."""
 
     tokens: Int[Array, "batch n"]
-    count: Int[Array, " batch"]  # How many of them are meant.
-    # What each was drawn from. None for tokens that were chosen without randomness.
+    count: Int[Array, " batch"]  # How many of each row's tokens are proposed.
+    # The distribution that each token was drawn from. None for tokens that were chosen without
+    # randomness.
     q: Float[Array, "batch n vocab"] | None = None
-    # Given by a drafter that consults `Context.pays`. The loop shortens the others' chains.
+    # A drafter that consults `Context.pays` gives this. Without it, the loop shortens the chain.
     confidence: Float[Array, "batch n"] | None = None
     # The earlier token that each one follows, or −1 for the committed text.
     parents: Int[Array, "batch n"] | None = None
@@ -120,7 +121,8 @@ class Context:
     nodes: int = 0  # How many tokens a tree should have; 0 asks for a chain.
     # scores(logits, i, drafted=None): what `draw` takes the argmax of. It ranks a tree's branches.
     scores: Callable[..., Float[Array, "batch vocab"]] | None = None
-    # Exact up to the last committed token, which it lacks. Later slots are free to write to.
+    # The target's cache holds all committed tokens but the last. A drafter may write to later
+    # slots.
     target_cache: PyTree | None = None
     # These two are given to a drafter whose `needs_states` is true. Entry i of the first is the
     # target's last hidden state after reading token i, for i < length − 1.
@@ -133,17 +135,17 @@ class Context:
     logits: Callable[[Float[Array, "batch ... embed"]], Float[Array, "batch ... vocab"]] | None = (
         None
     )
-    forcing: Forcing | None = None  # Any constraint. `draw` and `scores` apply it.
-    on_gpu: bool = False  # There each turn of a loop of unknown length waits for the host.
+    forcing: Forcing | None = None  # The constraint, if any. `draw` and `scores` apply it.
+    on_gpu: bool = False  # On a GPU, each turn of a loop of unknown length waits for the host.
     has_processors: bool = True  # If not, `draw` and `scores` ignore the drafted tokens.
 
 
 class Drafter(Protocol):
     """Two pure functions, and four optional attributes.
 
-    `cost` is a drafted token's time over a target step's, and `block_cost` that of work which is
-    done once for a whole block. `needs_states` asks for the target's hidden states and its
-    encoder's output, and `state_layers` for those layers' outputs too.
+    `cost` is the time to draft a token, and `block_cost` the time of any work that is done once per
+    block, both in target steps. `needs_states` asks for the target's hidden states and its
+    encoder's output. `state_layers` asks for the outputs of those layers too.
     """
 
     def init(self, inputs: Inputs, capacity: int) -> PyTree:

@@ -36,7 +36,7 @@ FAULTS = {
 
 
 class Rules(struct.PyTreeNode):
-    """Whatever is None or empty is left out of the compiled program."""
+    """The decoding settings. One that is None or empty is left out of the compiled program."""
 
     sampling: Sampling = struct.field(default_factory=Sampling)
     processors: tuple[Processor, ...] = ()
@@ -59,7 +59,8 @@ class Rules(struct.PyTreeNode):
         return bool(self.processors) or self.constraint is not None
 
     def process(self, history: History, logits: Logits, states: States | None = None) -> Logits:
-        """`states` are the constraint's, at the end of the history."""
+        """Applies the processors, and the constraint if its `states` after the history are
+        given."""
         if self.constraint is not None and states is not None:
             allowed = self.constraint.allowed(states)
             # Processors see the mask, as in transformers, and cannot undo it.
@@ -72,7 +73,7 @@ class Rules(struct.PyTreeNode):
     def process_after(
         self, state: DecodeState, drafted: Int[Array, "batch n"], count: Array | int, logits: Logits
     ) -> Logits:
-        """For the logits that follow the first `count` drafted tokens."""
+        """Processes the logits that follow the first `count` drafted tokens."""
         states = self.states_after(state, drafted, count)
         return self.process(state.history.extended(drafted, count), logits, states)
 
@@ -96,5 +97,5 @@ class Rules(struct.PyTreeNode):
 
 
 def _are_finite(logits: Array) -> Bool[Array, "..."]:
-    """A sum shows a NaN that a maximum may skip."""
+    """Uses a sum, because a maximum may skip a NaN."""
     return jnp.isfinite(jnp.where(logits < _BANNED, 0, logits).sum(-1))

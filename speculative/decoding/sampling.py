@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-_CHUNK = 128  # Scores that `top_k` judges by their maximum.
+_CHUNK = 128  # `top_k` splits the scores into chunks of this size, and ranks them by maximum.
 
 
 def argmax(scores: Float[Array, "... vocab"]) -> Int[Array, "..."]:
@@ -40,7 +40,7 @@ def top_k(scores: Float[Array, "batch size"], k: int) -> tuple[Array, Int[Array,
 
 
 def gumbel(keys: PRNGKeyArray, size: int) -> Float[Array, "... size"]:
-    """A vector for each key. argmax(log p + this) is a sample of p."""
+    """A vector of Gumbel noise for each key. argmax(log p + noise) is a sample of p."""
     noise = jax.vmap(lambda key: jax.random.gumbel(key, (size,), jnp.float32))(keys.reshape(-1))
     return noise.reshape(*keys.shape, size)
 
@@ -51,11 +51,11 @@ def _keep_top(scores: Array, weights: Array | float, mass: Array) -> Array:
     Scores are at most 0, so the bits of their magnitudes sort as integers, and the cut is found
     a few bits at a time with no sort.
     """
-    depth = jax.lax.bitcast_convert_type(jnp.abs(scores), jnp.uint32)
+    magnitudes = jax.lax.bitcast_convert_type(jnp.abs(scores), jnp.uint32)
 
     def is_short(cut: Array) -> Array:
         """Whether the scores above that cut fall short of the mass."""
-        return jnp.where(depth < cut, weights, 0).sum(-1, keepdims=True) < mass
+        return jnp.where(magnitudes < cut, weights, 0).sum(-1, keepdims=True) < mass
 
     def by_bits(cut: Array) -> Array:
         def settle_bit(i: Array, cut: Array) -> Array:
@@ -72,9 +72,9 @@ def _keep_top(scores: Array, weights: Array | float, mass: Array) -> Array:
             cut = jnp.where(is_short(deeper), deeper, cut).max(0)
         return cut
 
-    top = jnp.zeros_like(depth[..., :1])
+    top = jnp.zeros_like(magnitudes[..., :1])
     cut = jax.lax.platform_dependent(top, cuda=by_digits, default=by_bits)
-    return jnp.where(depth <= cut, scores, -jnp.inf)
+    return jnp.where(magnitudes <= cut, scores, -jnp.inf)
 
 
 class Sampling(struct.PyTreeNode):
@@ -131,10 +131,10 @@ class Sampling(struct.PyTreeNode):
 
         The closer a model is to the target, the smaller the lead that it needs to be sure.
         """
-        behind = perturbed - perturbed.max(-1, keepdims=True)
-        share = 1 / jnp.exp(sharpness * behind).sum(-1)
+        gap_to_best = perturbed - perturbed.max(-1, keepdims=True)
+        share = 1 / jnp.exp(sharpness * gap_to_best).sum(-1)
         # Two greedy models agree more often than the winner's probability says: on translation,
-        # 76% of the time at 0.57. The root is worth 6% of speed there.
+        # 76% of the time at 0.57. Taking the square root gains 6% of speed there.
         is_greedy = self.temperature is None or self.temperature == 0
         return jnp.where(is_greedy, jnp.sqrt(share), share)
 

@@ -8,7 +8,7 @@ from speculative.decoding import rows
 from speculative.decoding.protocols import Inputs, Model
 from speculative.decoding.sampling import argmax
 
-CHUNK = 128  # Tokens that are scored at once, which bounds the memory for their logits.
+CHUNK = 128  # This many tokens are scored at once, which bounds the memory for their logits.
 
 
 def logprobs(

@@ -17,7 +17,7 @@ _PLAIN = {str, bytes, int, type(None)}
 _CONTAINERS = {"argparse", "builtins", "collections", "functools", "types"}
 
 
-class _Same:
+class _ByIdentity:
     """Compares by identity, and keeps the object alive so that its id is not reused."""
 
     def __init__(self, value: object) -> None:
@@ -27,7 +27,7 @@ class _Same:
         return id(self.value)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other.value is self.value
+        return isinstance(other, _ByIdentity) and other.value is self.value
 
 
 def snapshot(root: object) -> Hashable:
@@ -45,7 +45,9 @@ def snapshot(root: object) -> Hashable:
         elif id(value) not in seen:
             seen[id(value)] = value
             parts = list(_parts(value, own_package))
-            found.append(len(parts) if isinstance(value, dict | list | tuple) else _Same(value))
+            found.append(
+                len(parts) if isinstance(value, dict | list | tuple) else _ByIdentity(value)
+            )
             if _PLAIN.issuperset(map(type, parts)):  # A vocabulary is too long to walk.
                 found.append(tuple(parts))
             else:

@@ -47,7 +47,7 @@ class DecodeState(struct.PyTreeNode):
     live: Bool[Array, " batch"]
     stopped: Bool[Array, " batch"]  # Whether it met a stop token or a stop string.
     fault: Int[Array, " batch"]  # A `rules.Fault`.
-    constraint_state: Int[Array, " batch"]  # Of the row's automaton, after the committed tokens.
+    constraint_state: Int[Array, " batch"]  # The automaton's state after the committed tokens.
     key_data: UInt32[Array, "batch 2"]
     calls: Int[Array, " batch"]
     drafted: Int[Array, " batch"]
@@ -73,7 +73,7 @@ class DecodeState(struct.PyTreeNode):
         return state.replace(key_data=jnp.where(copy[:, None] > 0, further, state.key_data))
 
     def without_caches(self) -> Self:
-        """What the host reads."""
+        """The part of the state that the host reads."""
         return self.replace(key_data=None, stats=None, target=None, drafter=None)
 
 

@@ -8,7 +8,7 @@ from speculative.decoding.protocols import Proposal, Tree
 
 
 def parents_of(draft: Proposal) -> Int[Array, "batch n"]:
-    """A chain is a tree too."""
+    """Each token's parent. In a chain, that is the token before it."""
     if draft.parents is not None:
         return draft.parents
     return jnp.broadcast_to(jnp.arange(draft.tokens.shape[1]) - 1, draft.tokens.shape)
@@ -34,8 +34,9 @@ def lay_out(
     first_slot: Int[Array, " batch"],
     capacity: int,
 ) -> Tree:
-    """For nodes that are stored from `first_slot` on, of which n see all before it and those that
-    are `visible`. A node at depth 0 has that slot's position."""
+    """The mask and positions for nodes that are stored from `first_slot` on. Each of the n queries
+    sees all earlier slots, and its `visible` nodes. A node at depth 0 has the position
+    `first_slot`."""
     slots = jnp.arange(capacity)
     node = slots - first_slot[:, None]
     is_node = (node >= 0) & (node < depths.shape[1])
@@ -46,7 +47,7 @@ def lay_out(
 
 
 def of_block(parents: Int[Array, "batch n"], position: Int[Array, " batch"], capacity: int) -> Tree:
-    """For the last committed token at `position`, followed by a proposal's nodes."""
+    """The layout of the last committed token, at `position`, and a proposal's nodes after it."""
     visible = lineage(parents)
     return lay_out(visible, visible.sum(-1, dtype=jnp.int32) - 1, position, capacity)
 

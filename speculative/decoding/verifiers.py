@@ -94,7 +94,7 @@ def verify(
 
 
 class _Visit(NamedTuple):
-    """What the target makes of one node of the block. Node 0 is the last committed token."""
+    """The target's verdict at one node of the block. Node 0 is the last committed token."""
 
     token: Int[Array, " batch"]
     child: Int[Array, " batch"]  # The node that holds that token, or 0 if the draft has none.
@@ -118,8 +118,8 @@ def _visit(
 
     agrees = draft.tokens == token[:, None]
     if rules.lenience is not None:  # Greedy lenience accepts x if p(x) ≥ l · max p.
-        least = processed.max(-1, keepdims=True) + jnp.log(rules.lenience)
-        agrees |= rows.take(processed, draft.tokens) >= least
+        threshold = processed.max(-1, keepdims=True) + jnp.log(rules.lenience)
+        agrees |= rows.take(processed, draft.tokens) >= threshold
     proposed = rows.first(draft.count, draft.tokens.shape[1])
     is_next = agrees & proposed & (trees.parents_of(draft) == node[:, None] - 1)
     child = rows.leading(~is_next)
@@ -141,8 +141,8 @@ def _walk(
         carry: tuple[Array, Array, Array, Verification],
     ) -> tuple[Array, Array, Array, Verification]:
         depth, node, walking, outcome = carry
-        own = rows.take(logits, node)
-        visit = _visit(rules, state, draft, gamma, node, depth, outcome.tokens, own)
+        node_logits = rows.take(logits, node)
+        visit = _visit(rules, state, draft, gamma, node, depth, outcome.tokens, node_logits)
         walking &= visit.child > 0
         outcome = Verification(
             outcome.accepted + walking,
@@ -163,7 +163,7 @@ def _walk(
 def _walk_at_once(
     rules: Rules, state: DecodeState, draft: Proposal, logits: Array, gamma: int
 ) -> Verification:
-    """`_walk`'s result from visiting all nodes together, since a GPU's loop waits for the host."""
+    """Like `_walk`, but visits all nodes at once, since a loop on a GPU waits for the host."""
     parents = trees.parents_of(draft)
     batch, width, _ = logits.shape
     of_chain = jnp.broadcast_to(jnp.tri(width, dtype=bool), (batch, width, width))
@@ -204,7 +204,9 @@ def _compare_distributions(
     accepted, weights = jax.vmap(rules.verifier)(x, p, q, u, *lenience)
 
     accepted = jnp.clip(accepted, 0, draft.count).astype(jnp.int32)
-    own = argmax(jnp.log(weights) + gumbel(state.keys(RandomStream.CORRECT, state.calls), vocab))
-    tokens = jnp.where(depths == accepted[:, None], own[:, None], tokens)
+    target_token = argmax(
+        jnp.log(weights) + gumbel(state.keys(RandomStream.CORRECT, state.calls), vocab)
+    )
+    tokens = jnp.where(depths == accepted[:, None], target_token[:, None], tokens)
     path = jnp.broadcast_to(depths, tokens.shape)
     return Verification(accepted, tokens, path, rules.fault(logits, processed))
