@@ -34,19 +34,19 @@ from speculative.drafters.stepwise import Chain, wants_first
 from speculative.loading.checkpoint import Checkpoint
 from speculative.models.model import LoadedModel
 
-_MAX_INNER_GAMMA = 11  # Guesses for one pass of the middle model.
+_MAX_INNER_GAMMA = 11  # One pass of the middle model checks at most this many guesses.
 
 
 class _State(NamedTuple):
     inner: PyTree
     middle: DraftCache | None
-    stats: AcceptanceStats  # Of the inner drafter, before the middle model.
+    stats: AcceptanceStats  # How often the middle model accepts the inner drafter's guesses.
 
 
 class Cascade(struct.PyTreeNode):
     inner: Drafter
     middle: ModelDrafter
-    gamma: int = struct.field(pytree_node=False, default=4)  # The inner drafter's.
+    gamma: int = struct.field(pytree_node=False, default=4)  # This is the inner drafter's γ.
     cost: float = struct.field(pytree_node=False, default=0.1)
     inner_costs: Costs | None = None  # If given, γ is a cap.
 
@@ -118,7 +118,7 @@ class Cascade(struct.PyTreeNode):
     def _inner_context(
         self, context: Context, chain: Chain, active: Array, stats: AcceptanceStats
     ) -> Context:
-        """As if the chain were committed."""
+        """The inner drafter's context, in which the chain counts as committed text."""
 
         def draw(
             logits: Array, i: Array | int, drafted: Array | None = None, sharpness: float = 1.0
@@ -165,7 +165,7 @@ def _check(
 def _check_at_once(
     context: Context, chain: Chain, guesses: Proposal, active: Array, draw: Callable[..., Draw]
 ) -> tuple[Chain, Array]:
-    """`_check`'s result from drawing after every guess, since a GPU's loop waits for the host."""
+    """Like `_check`, but draws after all guesses at once, since a GPU's loop waits for the host."""
     guessed = rows.write(chain.tokens, chain.count, guesses.tokens, guesses.count)
     drawn = jax.vmap(draw, (0, None), 1)(jnp.arange(guesses.tokens.shape[1] + 1), guessed)
     accepted = jnp.minimum(rows.leading(drawn.token[:, :-1] == guesses.tokens), guesses.count)
@@ -179,7 +179,7 @@ def _round_width(inner: Costs) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class CascadeDraftConfig(DraftConfig):
-    """`A,B`. A may be any drafter, a cascade too."""
+    """The draft `A,B`. A may be any drafter, even another cascade."""
 
     inner: DraftConfig
     middle: ModelDraftConfig | SelfDraftConfig

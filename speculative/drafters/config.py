@@ -24,7 +24,8 @@ Load: TypeAlias = Callable[[Checkpoint, Backend, int | None], LoadedModel]
 
 Fingerprints: TypeAlias = dict[str, dict[str, str | None]]  # By a name, then by part.
 
-# By the owner's id and the draft's name. An entry lasts as long as a drafter uses the model.
+# The key is the owner's id, the draft's name and the time its files were saved. An entry lasts as
+# long as a drafter uses the model.
 _draft_models: weakref.WeakValueDictionary[tuple[int, str, int], LoadedModel]
 _draft_models = weakref.WeakValueDictionary()
 
@@ -33,7 +34,7 @@ class DraftEstimate(NamedTuple):
     costs: Costs
     prefill: float = 0.0  # Seconds for each token of an input.
     coverage: float = 1.0  # The share of blocks in which the drafter has a proposal.
-    bytes: float = 0.0  # Added to a device's memory.
+    bytes: float = 0.0  # The memory that the draft takes on each device.
 
 
 class DraftConfig(abc.ABC):
@@ -58,7 +59,8 @@ class DraftConfig(abc.ABC):
         return drafter
 
     def fingerprints(self) -> Fingerprints:
-        """What a run records of the draft's files, to refuse others when it resumes."""
+        """Digests of the draft's files. A run records them, and refuses to resume if they
+        change."""
         return {}
 
     @property
@@ -86,9 +88,10 @@ def shared_model(
 ) -> LoadedModel:
     """Drafters of one target load a model that they have in common only once.
 
-    Unless it is made `of_weights`, it also serves the target's later weights.
+    The model outlives an update of the target's weights, unless `of_weights` says that it is made
+    from them.
     """
-    # A folder that was saved again since holds another model.
+    # The time is part of the key, because a folder that is saved again holds another model.
     files = Path(os.path.expanduser(name)).glob("*")
     saved = max((path.lstat().st_mtime_ns for path in files), default=0)
     owner = target if of_weights else target.backend  # Each `load` makes a back end of its own.

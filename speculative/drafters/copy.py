@@ -35,20 +35,21 @@ from speculative.drafters.config import (
 from speculative.loading.checkpoint import Checkpoint
 from speculative.models.model import LoadedModel
 
-_WINDOW = 32  # The latest tokens that are compared: the bits of a uint32.
+_WINDOW = 32  # This many of the latest tokens are compared, one for each bit of a uint32.
 _GAP = -1  # Not a token: nothing matches it, and a copy ends there.
 # These were chosen by replaying translations, summaries, chats and corrected texts.
 _HALF_SURE_MATCH = 1.5  # A match of this many tokens goes on half of the time.
-_EXPECTED_WEIGHT = 3  # Where a copy is expected, a matching token counts as so many.
-_UNMATCHED_WEIGHT = 0.2  # What such a place counts as before any token matches.
-_RECENT = 16  # The last copy is sought among so many of the latest tokens.
-_CHANCE_COPY, _CLEAR_COPY = 4, 8  # Of those, how many are in line with it.
+_EXPECTED_WEIGHT = 3  # Where a copy is expected, a matching token counts as this many.
+_UNMATCHED_WEIGHT = 0.2  # Before any token matches, such a place counts as this many tokens.
+_RECENT = 16  # The last copy is sought among this many of the latest tokens.
+# Among those recent tokens, 4 matches may be chance, and 8 are clearly a copy.
+_CHANCE_COPY, _CLEAR_COPY = 4, 8
 _MAX_SHIFT = 6  # An edit inserts or deletes fewer tokens than this.
-_COVERAGE = 0.05  # Of the blocks of a translation. Summaries quote far more.
+_COVERAGE = 0.05  # This share of a translation's blocks has a copy. Summaries quote far more.
 
 
 class _State(NamedTuple):
-    # The ids + 1, and then a gap, so that zero padding reads as gaps.
+    # The source's ids are stored plus 1 and followed by a gap, so that zero padding reads as gaps.
     source: Int[Array, "batch source+1"]
     start: Int[Array, " batch"]  # Where the output begins.
 
@@ -120,7 +121,7 @@ def _masked(tokens: Array, length: Array) -> Array:
 
 
 def _copy(state: _State, context: Context) -> tuple[Proposal, Float[Array, " batch"]]:
-    """Also gives the length of each row's match, doubled where a copy is expected."""
+    """The copied tokens, and the length of each row's match, doubled where a copy is expected."""
     source_width = state.source.shape[1]
     text = jnp.hstack([state.source + _GAP, _masked(context.tokens, context.length)])
     end = source_width + context.length
@@ -174,11 +175,16 @@ def _evidence(matched: Array, expected: Array) -> Array:
 
 
 def _paying(tokens: Array, matched: Array, expected: Array, context: Context) -> Proposal:
-    """Each token's confidence supposes that those before it were right, and so matched too."""
+    """Proposes the tokens that are worth verifying. Each one's confidence supposes that those
+    before it were right, and so matched too."""
     evidence = _evidence(matched[:, None] + jnp.arange(context.gamma), expected[:, None])
     confidence = evidence / (evidence + _HALF_SURE_MATCH)
-    reach = jnp.pad(confidence.cumprod(-1), ((0, 0), (1, 0)), constant_values=1)[:, :-1]
-    pays = jax.vmap(context.pays, (0, 1, 1), 1)(jnp.arange(context.gamma), reach, confidence)
+    cumulative_confidence = jnp.pad(confidence.cumprod(-1), ((0, 0), (1, 0)), constant_values=1)[
+        :, :-1
+    ]
+    pays = jax.vmap(context.pays, (0, 1, 1), 1)(
+        jnp.arange(context.gamma), cumulative_confidence, confidence
+    )
     count = rows.leading(pays & (tokens != _GAP) & (evidence > 0))
     return Proposal(tokens, jnp.minimum(count, context.limit), None, confidence)
 
@@ -194,7 +200,7 @@ class CopyDraftConfig(DraftConfig):
 
 
 class CopyOrDraftConfig(DraftConfig):
-    """`OTHER+copy`."""
+    """The draft `OTHER+copy`."""
 
     def __init__(self, other: DraftConfig) -> None:
         self.name = f"{other.name}+copy"

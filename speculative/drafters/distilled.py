@@ -14,7 +14,7 @@ from speculative.models.model import LoadedModel
 
 
 class DistilledDraftConfig(ModelDraftConfig):
-    """A sibling. For a head, `parse` gives a `HeadDraftConfig`."""
+    """A distilled sibling model. For a head, `parse` gives a `HeadDraftConfig`."""
 
     @classmethod
     def parse(cls, name: str, target: Target | None) -> DraftConfig | None:  # type: ignore[override]

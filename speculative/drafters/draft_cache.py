@@ -36,7 +36,7 @@ class DraftCache(NamedTuple):
             end = jnp.minimum(context.length - 1, cached.num_cached + _CATCH_UP_WIDTH)
             return cached.forward(model, end, wanted, _CATCH_UP_WIDTH, last_only=True)[1]
 
-        with jax.named_scope("catch_up"):  # For the compiler's estimates.
+        with jax.named_scope("catch_up"):  # The compiler's cost estimates look for this name.
             return jax.lax.while_loop(is_behind, catch_up, cached)
 
     def with_tokens(self, position: Array, tokens: Array, count: Array) -> Self:

@@ -33,7 +33,7 @@ class Head(NamedTuple):
     decoder: LoadedModel  # It keeps its own hidden states.
     embed: Callable[[Array], Array]
     states: Sequence[Float[Array, "batch capacity embed"]]  # The last hidden state comes last.
-    num_known: Int[Array, " #batch"]  # The slots that have such states.
+    num_known: Int[Array, " #batch"]  # How many slots have the target's states.
 
     @property
     def max_positions(self) -> int:
@@ -71,8 +71,8 @@ def parent_slots(slots: Int[Array, "batch n"], tree: Tree | None) -> Int[Array, 
     """In a tree, a token follows the last of the earlier slots that it sees."""
     if tree is None:
         return slots - 1
-    every = jnp.arange(tree.mask.shape[-1])
-    return jnp.where(tree.mask & (every < slots[..., None]), every, -1).max(-1)
+    all_slots = jnp.arange(tree.mask.shape[-1])
+    return jnp.where(tree.mask & (all_slots < slots[..., None]), all_slots, -1).max(-1)
 
 
 def propose_with(head: Any, state: DraftCache, context: Context) -> tuple[Proposal, DraftCache]:
@@ -84,7 +84,7 @@ def propose_with(head: Any, state: DraftCache, context: Context) -> tuple[Propos
 
 
 class HeadDrafter(struct.PyTreeNode):
-    # A `LoadedModel` in parts, since the engine would prefill a whole one from the prompt.
+    # The decoder is held in parts, since the engine would prefill a `LoadedModel` from the prompt.
     params: Params
     config: ModelConfig = struct.field(pytree_node=False)
     backend: Backend = struct.field(pytree_node=False)

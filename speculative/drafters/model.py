@@ -30,8 +30,8 @@ from speculative.loading.names import open_checkpoint
 from speculative.loading.target import Target
 from speculative.models.model import LoadedModel
 
-# After a fully accepted block a draft has read neither its own last token nor the target's, nor,
-# in a cascade, the middle model's.
+# After a fully accepted block, a draft has up to three tokens left to read: its own last token, the
+# target's, and in a cascade the middle model's.
 _MAX_LAG = 3
 
 
@@ -73,7 +73,7 @@ class ModelDrafter(struct.PyTreeNode):
     def begin_block(
         self, state: DraftCache | None, context: Context, lag: int
     ) -> tuple[Context, DraftCache]:
-        """Begins a block, within the model's positions."""
+        """Brings the cache up to date, and limits the block to the positions that the model has."""
         positions_left = self.model.max_positions - context.length + 1
         context = dataclasses.replace(context, limit=jnp.clip(positions_left, 0, context.limit))
         if state is None:
@@ -94,7 +94,7 @@ class ModelDraftConfig(DraftConfig):
     checkpoint: Checkpoint
     target_name: str
     num_shared_ids: int | None  # See `Checkpoint.shared_ids`.
-    alpha: float | None = None  # Where it was measured for this very draft.
+    alpha: float | None = None  # This is set if α was measured for this very draft.
 
     @classmethod
     def parse(cls, name: str, target: Target | None) -> Self:
@@ -105,8 +105,13 @@ class ModelDraftConfig(DraftConfig):
     @classmethod
     def of(cls, name: str, checkpoint: Checkpoint, target: Target | None) -> Self:
         tokenizer = target.tokenizer if target else None
-        own = checkpoint.tokenizer if tokenizer else None
-        if target and tokenizer and own and not own.can_draft_for(tokenizer):
+        draft_tokenizer = checkpoint.tokenizer if tokenizer else None
+        if (
+            target
+            and tokenizer
+            and draft_tokenizer
+            and not draft_tokenizer.can_draft_for(tokenizer)
+        ):
             raise other_vocabulary(name, target)
         target_name = target.checkpoint.name if target else "of T5X"
         return cls(name, checkpoint, target_name, checkpoint.shared_ids(tokenizer))
@@ -137,12 +142,16 @@ class ModelDraftConfig(DraftConfig):
         return target._replace(config=config, backend=backend, bits=bits, output_bits=None)
 
     def estimate(self, target: ModelTiming) -> DraftEstimate:
-        own = self.timing(target)
-        size = sharding.bytes_per_device(own.config, own.backend, own.bits) * len(self.checkpoints)
+        draft_timing = self.timing(target)
+        size = sharding.bytes_per_device(
+            draft_timing.config, draft_timing.backend, draft_timing.bits
+        ) * len(self.checkpoints)
         known = {public.name: public.alpha for public in target.config.siblings()}
         guess = known.get(self.checkpoint.name) or DEFAULT_ALPHA
         alpha = guess if self.alpha is None else self.alpha
-        return DraftEstimate(costs_against(target, own.decoding, alpha), own.prefill, bytes=size)
+        return DraftEstimate(
+            costs_against(target, draft_timing.decoding, alpha), draft_timing.prefill, bytes=size
+        )
 
     def read(self, checkpoint: Checkpoint, target: ModelTiming, load: Load) -> LoadedModel:
         backend = self.timing(target).backend

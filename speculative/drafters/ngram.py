@@ -73,7 +73,7 @@ class NgramDrafter(struct.PyTreeNode):
 
 @dataclasses.dataclass(frozen=True)
 class NgramDraftConfig(DraftConfig):
-    """The path of a file that `speculative ngram` wrote."""
+    """A draft that is named by the path of a file that `speculative ngram` wrote."""
 
     name: str
     table: NgramTable

@@ -17,12 +17,12 @@ from speculative.models.parameters import OUTPUT, quantized_bits
 
 class _Agreement(NamedTuple):
     alpha: float
-    open_ended_alpha: float  # For a model without an encoder, whose choices are closer.
+    open_ended_alpha: float  # A model without an encoder has more near ties, and so a lower α.
     sharpness: float  # See `Context.draw`.
 
 
-# By bits. Fitted to the agreement with Flan-T5-large and T5-large, on translations, and with
-# GPT-2 and SmolLM2.
+# The key is the copy's bits. The values were fitted to the agreement with Flan-T5-large and
+# T5-large, on translations, and with GPT-2 and SmolLM2.
 _AGREEMENT = {8: _Agreement(0.985, 0.93, 20.0), 4: _Agreement(0.95, 0.87, 4.0)}
 
 
@@ -35,7 +35,7 @@ class SelfDraftConfig(DraftConfig):
         return self
 
     def timing(self, target: ModelTiming) -> ModelTiming:
-        """A quarter of the target's bits, or the back end's fewest.
+        """The copy has a quarter of the target's bits, or the fewest that the back end supports.
 
         A coarser copy loses more than it saves.
         """

@@ -20,7 +20,7 @@ from speculative.loading.target import Name, Target, as_name
 
 Draft = Name | Drafter | DraftConfig | None  # What `load` takes, or its config.
 
-# The first that knows a name takes it.
+# A name goes to the first class whose `parse` accepts it.
 DRAFT_CONFIGS: tuple[type[DraftConfig], ...] = (
     CopyDraftConfig,
     RandomDraftConfig,
@@ -35,7 +35,7 @@ _WORDS = ("auto", "none", CopyDraftConfig.name, RandomDraftConfig.name, SelfDraf
 
 
 def draft_configs(draft: Draft, target: Target | None) -> list[DraftConfig] | None:
-    """One config, or none for plain decoding. None stands for `auto`."""
+    """A list of one config, an empty list for plain decoding, or None for `auto`."""
     if isinstance(draft, DraftConfig):
         return [draft]
     if draft is not None and not isinstance(draft, str | os.PathLike):
@@ -63,7 +63,7 @@ def parse_draft(name: str, target: Target | None) -> DraftConfig:
 
 
 def pinned_draft(draft: Draft) -> Draft:
-    """With absolute paths and explicit steps, for a run that may resume. It opens no model."""
+    """The draft's name with absolute paths and explicit steps, for resuming. It opens no model."""
     if not isinstance(draft, str) or draft in _WORDS:
         return draft
     if other := _before_copy(draft):

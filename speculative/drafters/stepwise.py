@@ -22,7 +22,7 @@ class Chain(NamedTuple):
     count: Int[Array, " batch"]  # type: ignore[assignment]
     q: Float[Array, "batch gamma vocab"]
     confidence: Float[Array, "batch gamma"]
-    reach: Float[Array, " batch"]  # The product of the confidences.
+    cumulative_confidence: Float[Array, " batch"]  # The product of the confidences.
 
     @classmethod
     def empty(cls, context: Context) -> Self:
@@ -40,7 +40,7 @@ class Chain(NamedTuple):
         return self.extend(Draw(*(array[:, None] for array in drawn)), active)
 
     def extend(self, drawn: Draw, count: Int[Array, " batch"]) -> "Chain":
-        """With the first `count` of several draws, which lie along the second axis."""
+        """Appends the first `count` of several draws, which lie along the second axis."""
 
         def put(array: Array, values: Array) -> Array:
             return rows.write(array, self.count, values, count)
@@ -51,7 +51,7 @@ class Chain(NamedTuple):
             self.count + count,
             put(self.q, drawn.q),
             put(self.confidence, drawn.confidence),
-            self.reach * jnp.where(is_added, drawn.confidence, 1).prod(-1),
+            self.cumulative_confidence * jnp.where(is_added, drawn.confidence, 1).prod(-1),
         )
 
     def last(self, context: Context) -> Int[Array, " batch"]:
@@ -64,7 +64,7 @@ class Chain(NamedTuple):
         return (self.count < context.limit) & ~has_ended
 
     def wants_more(self, context: Context) -> Bool[Array, " batch"]:
-        return self.has_room(context) & context.pays(self.count, self.reach)
+        return self.has_room(context) & context.pays(self.count, self.cumulative_confidence)
 
     def proposal(self) -> Proposal:
         return Proposal(self.tokens, self.count, self.q, self.confidence)

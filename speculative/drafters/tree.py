@@ -1,7 +1,7 @@
 """Grows a tree of draft tokens from a model's confidence, as in EAGLE-2 (arXiv 2406.16858).
 
-A node's reach is the product of the confidences on its path. Each pass of the model extends the
-nodes of the greatest reach by one token, and the best nodes of all depths are proposed.
+A node's value is the product of the confidences on its path. Each pass of the model extends the
+nodes of the greatest value by one token, and the best nodes of all depths are proposed.
 """
 
 from collections.abc import Callable
@@ -31,17 +31,17 @@ class Frontier(NamedTuple):
     """The nodes of the latest depth."""
 
     paths: Int[Array, "batch width gamma"]  # Their tokens, from the root down.
-    log_reach: Float[Array, "batch width"]
+    log_value: Float[Array, "batch width"]
     visible: Bool[Array, "batch width nodes"]  # Each one's ancestors, and itself.
-    parents: Int[Array, "batch width"]  # Their places in the frontier before.
+    parents: Int[Array, "batch width"]  # Their parents' indices in the previous frontier.
 
 
 class _Grown(NamedTuple):
-    """Every node so far, a depth after another."""
+    """Every node so far, in order of depth."""
 
     tokens: Int[Array, "batch nodes"]
     parents: Int[Array, "batch nodes"]
-    log_reach: Float[Array, "batch nodes"]  # −inf where there is no node.
+    log_value: Float[Array, "batch nodes"]  # −inf where there is no node.
 
 
 def children(
@@ -51,7 +51,7 @@ def children(
     paths: Int[Array, "batch n gamma"],
     sharpness: float = 1.0,
 ) -> Children:
-    """From the logits that follow each of the paths."""
+    """The children of each path, from the logits that follow it."""
     scores = jax.vmap(context.scores, (1, None, 1), 1)(logits, depth, paths)  # type: ignore[type-var, misc]
     return Children(jax.nn.log_softmax(sharpness * scores))
 
@@ -66,7 +66,7 @@ def of_root(
 def grow_tree(
     model: Model, cached: DraftCache, context: Context, lag: int, sharpness: float
 ) -> tuple[Proposal, DraftCache]:
-    """With a pass of the model for each depth."""
+    """Grows a tree with one pass of the model for each depth."""
     batch, capacity = context.tokens.shape
     width = trees.frontier(context.nodes, context.gamma)
     active = wants_first(context)
@@ -103,21 +103,21 @@ def grow(
 
     def branch(depth: Array, found: Children, above: Frontier, grown: _Grown) -> tuple:
         """Adds the best children of the nodes above."""
-        log_reach = above.log_reach[..., None] + found.log_chances
+        log_value = above.log_value[..., None] + found.log_chances
         is_open = active & (depth < context.limit)
-        log_reach, choices = top_k(log_reach.reshape(batch, -1), width)
-        log_reach = jnp.where(is_open[:, None], log_reach, -jnp.inf)
+        log_value, choices = top_k(log_value.reshape(batch, -1), width)
+        log_value = jnp.where(is_open[:, None], log_value, -jnp.inf)
         parents, tokens = jnp.divmod(choices, found.log_chances.shape[-1])
         if found.tokens is not None:
             tokens = rows.take(found.tokens, tokens)
         own = nodes == depth * width + jnp.arange(width)[:, None]
         frontier = Frontier(
             rows.take(above.paths, parents).at[..., depth].set(tokens),
-            jnp.where(tokens == context.eos, -jnp.inf, log_reach),
+            jnp.where(tokens == context.eos, -jnp.inf, log_value),
             rows.take(above.visible, parents) | own,
             parents,
         )
-        added = tokens, jnp.where(depth > 0, (depth - 1) * width + parents, -1), log_reach
+        added = tokens, jnp.where(depth > 0, (depth - 1) * width + parents, -1), log_value
         put = jax.lax.dynamic_update_slice_in_dim
         return frontier, _Grown(
             *(put(a, b, depth * width, 1) for a, b in zip(grown, added, strict=True))
@@ -125,7 +125,7 @@ def grow(
 
     def goes_on(carry: tuple[Array, Frontier, _Grown, S]) -> Array:
         depth, frontier, *_ = carry
-        pays = context.pays(depth, jnp.exp(frontier.log_reach).sum(-1))
+        pays = context.pays(depth, jnp.exp(frontier.log_value).sum(-1))
         return (active & pays & (depth < context.limit)).any()
 
     def deepen(carry: tuple[Array, Frontier, _Grown, S]) -> tuple:
@@ -133,7 +133,7 @@ def grow(
         found, state = expand(depth, frontier, state)
         return depth + 1, *branch(depth, found, frontier, grown), state
 
-    # The root is padded to the frontier's width with copies whose reach is 0.
+    # The root is padded to the frontier's width with copies whose value is 0.
     root = Frontier(
         jnp.zeros((batch, width, gamma), jnp.int32),
         jnp.full((batch, width), -jnp.inf, jnp.float32).at[:, 0].set(0),
@@ -151,9 +151,9 @@ def grow(
 
 
 def _best(grown: _Grown, count: int) -> Proposal:
-    """No node reaches further than its parent, so in this order parents come first."""
-    log_reach, chosen = jax.lax.top_k(grown.log_reach, count)
+    """The `count` best nodes. No node's value exceeds its parent's, so parents come first."""
+    log_value, chosen = jax.lax.top_k(grown.log_value, count)
     parents = rows.take(grown.parents, chosen)
     renumbered = jnp.where(parents < 0, -1, rows.leading(parents[..., None] != chosen[:, None]))
     tokens = rows.take(grown.tokens, chosen)
-    return Proposal(tokens, rows.leading(log_reach > -jnp.inf), parents=renumbered)
+    return Proposal(tokens, rows.leading(log_value > -jnp.inf), parents=renumbered)

@@ -30,7 +30,7 @@ _KINDS: dict[str, type[HeadConfig]] = {
     head_formats.DFLASH: DFlashConfig,
     head_formats.DSPARK: DSparkConfig,
 }
-# The vocabulary's maps, and what only training reads.
+# These tensors are no weights: they map the vocabulary, or only training reads them.
 _NO_WEIGHT = re.compile(r"(^|\.)(d2t|t2d|inv_freq|verifier_(norm|lm_head)\.weight)$")
 
 
@@ -77,7 +77,7 @@ class PublishedHeadCheckpoint(Checkpoint):
                 tensors[name] = tensor
             check_shapes(table, tensors)
             # Another tensor belongs to a variant, which would draft badly without it.
-            others = named.other_than(name for each in table.values() for name in each.stored)
+            others = named.other_than(name for p in table.values() for name in p.stored)
             if unknown := sorted(name for name in others if not _NO_WEIGHT.search(name)):
                 raise ValueError(f"config.json does not call for its tensor {excerpt(unknown[0])}")
             tensors = {k: transposed(t) if table[k].transposed else t for k, t in tensors.items()}
@@ -89,7 +89,7 @@ class PublishedHeadCheckpoint(Checkpoint):
         hosts.on_every_host(super().fetch)
 
     def _corrected(self, named: NamedTensors) -> HeadConfig:
-        """The tensors tell what it borrows, and whether its layers are Qwen3's."""
+        """The config, after the tensors show what the head borrows and whether it is a Qwen3."""
         table = dataclasses.replace(self.config, borrowed=()).parameters
         borrowed = tuple(k for k in self.config.borrowable if not named.get(table[k].stored[0]))
         norms = (f"{layer}.self_attn.q_norm.weight" for layer in ("midlayer", "layers.0"))
@@ -109,12 +109,12 @@ class PublishedHeadCheckpoint(Checkpoint):
         raise ValueError(f"its d2t does not name {config.shortlist} tokens of its vocabulary")
 
     def _require_fit(self, target: Checkpoint, settings: ConfigJson) -> None:
-        own = self.config
-        theirs = target.config
-        depth = theirs.decoder_layers
+        head_config = self.config
+        target_config = target.config
+        depth = target_config.decoder_layers
         sizes = {
-            "a hidden size of {}": (own.target_embed, theirs.embed),
-            "a vocabulary of {}": (own.vocab_size, theirs.vocab_size),
+            "a hidden size of {}": (head_config.target_embed, target_config.embed),
+            "a vocabulary of {}": (head_config.vocab_size, target_config.vocab_size),
             "{} layers": (settings.size("num_target_layers", depth), depth),
         }
         misfits = [
@@ -124,10 +124,10 @@ class PublishedHeadCheckpoint(Checkpoint):
         ]
         misfits += [
             f"a target's states after {tap.depth} layers, and {target.name} has {depth}"
-            for tap in own.taps
+            for tap in head_config.taps
             if not 0 <= tap.depth <= depth
         ]
-        if theirs.has_encoder:
+        if target_config.has_encoder:
             misfits = [f"a decoder-only target, and {target.name} has an encoder"]
         if misfits:
             raise Error(

@@ -28,7 +28,7 @@ from speculative.models.config_json import ConfigJson
 from speculative.models.model import LoadedModel
 from speculative.models.parameters import FUSION, Params, Table, under, vector
 
-_CATCH_UP_WIDTH = 64  # A prompt's states are read in pieces of so many.
+_CATCH_UP_WIDTH = 64  # A prompt's states are read in chunks of this many tokens.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,7 +45,9 @@ class DFlashConfig(HeadConfig):
         settings.require(shift_label=False, pure_draft_prefix_len=0)
         in_window = settings.get("sliding_window_non_causal", bool, False)
         usual = [window is None or in_window for window in self.windows]
-        both_ways = tuple(not settings.get("is_causal", bool, not each) for each in usual)
+        both_ways = tuple(
+            not settings.get("is_causal", bool, not is_two_way) for is_two_way in usual
+        )
         windows = (
             Window(window.before, window.before) if window and is_two_sided else window
             for window, is_two_sided in zip(self.windows, both_ways, strict=True)
@@ -141,7 +143,7 @@ class Block(NamedTuple):
 
 
 class DFlashDrafter(struct.PyTreeNode):
-    # A `LoadedModel` in parts, since the engine would prefill a whole one from the prompt.
+    # The decoder is held in parts, since the engine would prefill a `LoadedModel` from the prompt.
     params: Params
     config: DFlashConfig = struct.field(pytree_node=False)
     backend: Backend = struct.field(pytree_node=False)
@@ -176,8 +178,8 @@ class DFlashDrafter(struct.PyTreeNode):
         block, state = self._fill_block(state, context, active)
         if context.nodes:
             return self._tree(block, context), state
-        unpaced = dataclasses.replace(context, pays=lambda *_: active)
-        return _paying(*self._chain(block, unpaced), context), state
+        always_drafting = dataclasses.replace(context, pays=lambda *_: active)
+        return _paying(*self._chain(block, always_drafting), context), state
 
     def _fill_block(
         self, state: ContextCache, context: Context, active: Bool[Array, " batch"]
@@ -197,7 +199,7 @@ class DFlashDrafter(struct.PyTreeNode):
             caches = config.store_context(params, backend, state.layers, joined, span)
             return ContextCache(caches, state.num_cached + span.count)
 
-        with jax.named_scope("catch_up"):  # For the compiler's estimates.
+        with jax.named_scope("catch_up"):  # The compiler's cost estimates look for this name.
             state = jax.lax.while_loop(
                 lambda state: (unread(state) > lag).any(),
                 lambda state: read_states(backend.for_prefill(), state, _CATCH_UP_WIDTH),
@@ -220,7 +222,7 @@ class DFlashDrafter(struct.PyTreeNode):
             return Block(logits, outputs[-1]), read._replace(layers=list(caches))
 
         block, state = backend.run_pass(one_pass)
-        return Block(*(each[:, config.first_guess :] for each in block)), state
+        return Block(*(array[:, config.first_guess :] for array in block)), state
 
     def _chain(self, block: Block, context: Context) -> tuple[Proposal, Bool[Array, "batch n"]]:
         """All the tokens, and whether each one's confidence is free of its draw's randomness."""
@@ -258,7 +260,7 @@ class DFlashDrafter(struct.PyTreeNode):
         found = jax.vmap(likeliest, (1, 0))(logits, jnp.arange(context.gamma))
 
         def at(depth: Array | int) -> tree.Children:
-            return jax.tree.map(lambda each: each[depth], found)
+            return jax.tree.map(lambda array: array[depth], found)
 
         return tree.grow(context, at(0), lambda i, *_: (at(i), None), None, is_cheap=True)[0]
 
@@ -269,16 +271,21 @@ class DFlashDrafter(struct.PyTreeNode):
         return self.decoder.for_all_ids(logits)
 
 
-def _paying(draft: Proposal, is_foreseen: Bool[Array, "batch n"], context: Context) -> Proposal:
+def _paying(
+    draft: Proposal, is_deterministic: Bool[Array, "batch n"], context: Context
+) -> Proposal:
     """Cuts the chain where the rest would not pay to verify.
 
-    A token's own confidence counts only if it `is_foreseen`, so that no draw decides its own fate.
+    A token's own confidence counts only where it `is_deterministic`. Otherwise a random draw would
+    decide whether it is proposed, which would bias the output.
     """
     confidence = draft.confidence
     assert confidence is not None
-    reach = jnp.pad(confidence.cumprod(-1), ((0, 0), (1, 0)), constant_values=1)[:, :-1]
+    cumulative_confidence = jnp.pad(confidence.cumprod(-1), ((0, 0), (1, 0)), constant_values=1)[
+        :, :-1
+    ]
     depths = jnp.arange(context.gamma)
-    with_own = jax.vmap(context.pays, (0, 1, 1), 1)(depths, reach, confidence)
-    without = jax.vmap(context.pays, (0, 1), 1)(depths, reach)
-    count = rows.leading(jnp.where(is_foreseen, with_own, without))
+    with_own = jax.vmap(context.pays, (0, 1, 1), 1)(depths, cumulative_confidence, confidence)
+    without = jax.vmap(context.pays, (0, 1), 1)(depths, cumulative_confidence)
+    count = rows.leading(jnp.where(is_deterministic, with_own, without))
     return draft.replace(count=jnp.minimum(draft.count, count))

@@ -37,7 +37,8 @@ class DSparkConfig(DFlashConfig):
     rank: int = 0  # 0 without a Markov head.
     markov: MarkovKind = "vanilla"
     has_confidence: bool = False
-    confidence_sees_token: bool = False  # The Markov head's embedding of the token before.
+    # Whether the confidence head also reads the Markov embedding of the previous token.
+    confidence_sees_token: bool = False
 
     def with_settings(self, settings: ConfigJson) -> Self:
         usually_on = "speculators_model_type" in settings
@@ -145,7 +146,7 @@ class DSparkDrafter(DFlashDrafter):
         memory: Memory,
         active: Bool[Array, " batch"],
     ) -> tuple[Float[Array, "batch n vocab"], Memory]:
-        """Of the row at that depth, after each of the tokens `before`."""
+        """The logits of the block's row at that depth, after each of the tokens `before`."""
         count = active * before.shape[1]
         depths = jnp.broadcast_to(depth[:, None], before.shape)
 

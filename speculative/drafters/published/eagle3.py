@@ -58,8 +58,10 @@ class Eagle3Config(HeadConfig):
 
     def declare_own(self, llama: Table) -> Table:
         first = {
-            name: dataclasses.replace(each, stored=(each.stored[0].removeprefix("layers.0."),))
-            for name, each in under(llama, _FIRST).items()
+            name: dataclasses.replace(
+                parameter, stored=(parameter.stored[0].removeprefix("layers.0."),)
+            )
+            for name, parameter in under(llama, _FIRST).items()
         }
         for name in (f"{projection}/kernel" for projection in layers.QKV):
             first[name] = dataclasses.replace(

@@ -32,7 +32,8 @@ class HeadConfig(LlamaConfig):
     def read(cls, stored: Json, taps: tuple[Tap, ...], max_positions: int) -> Self:
         """From a flattened config.json. Raises ValueError if that cannot be followed.
 
-        No maker's code stops at a head's own last position, so it takes the target's.
+        The head takes the target's `max_positions`, since no publisher's code stops at the head's
+        own.
         """
         settings = ConfigJson(stored)
         layer_type = settings.choice("model_type", _LAYER_TYPES, "llama")
@@ -54,14 +55,15 @@ class HeadConfig(LlamaConfig):
             taps=taps,
             target_embed=settings.size("target_hidden_size", config.embed),
         )
-        # Only DeepSpec always stores both. The weights' file corrects this guess.
+        # Only DeepSpec always stores the embedding and the output matrix. The weights' file
+        # corrects this guess.
         is_whole = "num_anchors" in settings or "ttt_length" in settings
         config = config.with_settings(settings)
         return dataclasses.replace(config, borrowed=() if is_whole else config.borrowable)
 
     @abc.abstractmethod
     def with_settings(self, settings: ConfigJson) -> Self:
-        """With the settings of its own kind."""
+        """The config with the settings that are particular to this kind of head."""
 
     @abc.abstractmethod
     def declare_own(self, llama: Table) -> Table:
@@ -91,7 +93,7 @@ class HeadConfig(LlamaConfig):
         table = super().declare_parameters()
         fusion = matrix("fc.weight", states=self.joined_width, embed=self.embed)
         table |= self.declare_own(table) | outside_step({FUSION: fusion})
-        return {name: each for name, each in table.items() if name not in self.borrowed}
+        return {name: parameter for name, parameter in table.items() if name not in self.borrowed}
 
     @property
     def sizes(self) -> Sizes:
