@@ -16,10 +16,10 @@ from speculative.constraints.spec import Constraint
 from speculative.errors import Error, require_extra, shortened
 
 START, DEAD = 0, 1
-MAX_STATES = 30_000  # Their numbers fit in 16 bits.
-MAX_SECONDS = 5  # Of a processor, so that a busy machine refuses nothing more.
-MAX_DIGITS = 22  # In a row, in a JSON number. Any 64-bit number can be written.
-MAX_MEMORY = 2**30  # Bytes, for the library.
+MAX_STATES = 30_000  # A state's number must fit in 16 bits.
+MAX_SECONDS = 5  # This is CPU time, so that the limit is the same on a busy machine.
+MAX_DIGITS = 22  # The longest run of digits in a JSON number. Any 64-bit number fits.
+MAX_MEMORY = 2**30  # The bytes that outlines-core may use.
 
 _PLAIN_SYNTAX = "no look-around, back-reference or word boundary"
 _NEEDS_ESCAPE = [*range(0x20), *b'"\\']
@@ -105,8 +105,8 @@ def _compiled(kind: str, source: str, label: str) -> ByteAutomaton:
     done = subprocess.run(command, input=request, capture_output=True)
     if done.returncode == -signal.SIGXCPU:
         raise too_large(label, f"{MAX_SECONDS} seconds to build")
-    last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-    if done.returncode == -signal.SIGABRT or last_words == "MemoryError":
+    last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    if done.returncode == -signal.SIGABRT or last_line == "MemoryError":
         raise too_large(label, f"{MAX_STATES} states or {MAX_MEMORY >> 30} GB to build")
     if done.returncode:
         raise Error(f"outlines-core failed on {label} ({shortened(last_words)}); install it again.")
@@ -121,7 +121,7 @@ def _compiled(kind: str, source: str, label: str) -> ByteAutomaton:
 
 
 def _trimmed(transitions: np.ndarray, accepts: np.ndarray, label: str) -> ByteAutomaton:
-    """Without dead ends, into which decoding could otherwise walk."""
+    """Removes the states that cannot reach acceptance, where decoding would get stuck."""
     is_live = can_reach(transitions, accepts)
     if not is_live[START]:
         raise Error(f"No text matches {label}; correct it.")

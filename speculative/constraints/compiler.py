@@ -45,7 +45,7 @@ def compile_expression(expression: str, max_states: int) -> tuple[bytes, list[in
 
 
 def main(kind: str, source: str, max_states: int, max_bytes: int, max_seconds: int) -> object:
-    """Gives text for a fault of the source. A source that is too large ends the process."""
+    """The automaton, or a message if the source is faulty. One too large ends the process."""
     with contextlib.suppress(ValueError):  # macOS has no such limit.
         resource.setrlimit(resource.RLIMIT_DATA, (max_bytes, max_bytes))
     resource.setrlimit(resource.RLIMIT_CPU, (max_seconds, max_seconds + 1))

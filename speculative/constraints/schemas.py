@@ -15,10 +15,10 @@ from typing import Any, NamedTuple, NoReturn
 
 from speculative.errors import Error, excerpt, first_line, require_extra, shortened
 
-MAX_BYTES = 1_000_000  # Of a schema, an expression or all choices.
-MAX_SUBSCHEMAS = 10_000  # With each reference expanded.
+MAX_BYTES = 1_000_000  # The limit for a schema, an expression, or all choices together.
+MAX_SUBSCHEMAS = 10_000  # They are counted with each reference expanded.
 
-_MAX_EXCLUSIVE = 500  # Parts of a oneOf, of which every pair is compared.
+_MAX_EXCLUSIVE = 500  # The most parts of a oneOf, since every pair of them is compared.
 _ANNOTATIONS = {
     "$comment", "$defs", "$id", "$schema", "default", "definitions", "deprecated", "description",
     "discriminator", "example", "examples", "readOnly", "title", "writeOnly",
@@ -29,7 +29,7 @@ _KEYWORDS_BY_TYPE = {
     "string": {"minLength", "maxLength", "pattern", "format"},
 }
 _BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
-# Where one of these stands, it changes the meaning of the others beside it.
+# The keywords in each of these sets change each other's meaning.
 _LINKED = ({"properties", "additionalProperties"}, {"items", "prefixItems"})
 # The library leaves a bare {} without brackets around its alternatives.
 _ANY: dict[str, Any] = {"anyOf": [{}]}
@@ -202,7 +202,7 @@ class _Narrower:
                 return True
             if values(a) and values(b):
                 return not any(value in values(b) for value in values(a))
-            own, others = (each.get("properties", {}) for each in (a, b))
+            own, others = (part.get("properties", {}) for part in (a, b))
             tags = set(own).intersection(others, a.get("required", []), b.get("required", []))
             are_objects = kinds(a) == kinds(b) == {"object"}
             return are_objects and any(differ(plain(own[t]), plain(others[t])) for t in tags)
@@ -282,7 +282,7 @@ class _Narrower:
             if least > len(first):
                 _refuse("minItems past its prefixItems", place, "list every item in prefixItems")
             places = (f"{place}/prefixItems/{i}" for i in itertools.count())
-            return {"prefixItems": [self.narrow(each, next(places), references) for each in first]}
+            return {"prefixItems": [self.narrow(item, next(places), references) for item in first]}
         array = {"type": "array", "minItems": least, "maxItems": most}
         if items is True:
             return array
@@ -339,7 +339,7 @@ def _limits(schema: dict[str, Any], low: str, high: str, place: str) -> tuple[in
 
 
 def _within_a_string(match: re.Match[str]) -> str:
-    """Takes out of a set of characters those that would end a JSON string, or need an escape."""
+    """Narrows a character class to the characters that a JSON string holds without an escape."""
     found = match[0]
     if found == ".":
         return _UNESCAPED

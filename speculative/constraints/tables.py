@@ -18,7 +18,7 @@ from speculative.constraints.compiler import BYTES
 from speculative.constraints.spec import Constraint
 from speculative.errors import Error, excerpt
 
-MAX_ENTRIES = 2**25  # Of two bytes each.
+MAX_ENTRIES = 2**25  # Each entry takes two bytes.
 NO_TOKEN = -1
 
 # Tokens that are not text read as these symbols, which follow the bytes.
@@ -38,7 +38,7 @@ class Framing(NamedTuple):
     """What surrounds the constrained tokens of an output."""
 
     stop_tokens: tuple[int, ...]
-    first_token: int | None = None  # One that must come first and is no text, such as BART's BOS.
+    first_token: int | None = None  # A forced first token without text, such as BART's BOS.
     prefix: str = ""  # The start of the text, which is given.
     strips_space: bool = False  # Whether the first token loses its leading space.
 
@@ -55,7 +55,7 @@ class TokenTable:
     framing: Framing
 
     def text(self, tokens: Sequence[int]) -> str:
-        """Just what the automaton has read, which a tokenizer's clean-up might no longer match."""
+        """The text as the automaton read it. After a tokenizer's clean-up it might not match."""
         joined = b"".join(self.pieces[token] for token in tokens)
         joined = joined.removeprefix(b" ") if self.framing.strips_space else joined
         return self.framing.prefix + joined.decode(errors="ignore")  # A character may be cut.
@@ -135,7 +135,9 @@ def table_of(
 def _framed(automaton: ByteAutomaton, start: int, framing: Framing) -> np.ndarray:
     """Transitions by symbol. The last state is the one after a stop token."""
     count = len(automaton.accepts)
-    old_start, opening, ended = count, count + 1, count + 2
+    old_start = count
+    opening = count + 1
+    ended = count + 2
     table = np.full((count + 3, _NEVER + 1), DEAD, np.int16)
     table[:count, :BYTES] = np.where(automaton.transitions == START, count, automaton.transitions)
     table[:count, _STOP] = np.where(automaton.accepts, ended, DEAD)
@@ -207,7 +209,7 @@ def _forced_tokens(
         path = [state]
         while symbols[path[-1]] < BYTES and len(path) <= _LOOKAHEAD:
             path.append(following[path[-1]])
-        text = bytes(symbols[each] for each in path[:-1])
+        text = bytes(symbols[visited] for visited in path[:-1])
         at = 0
         for token in _split(text, vocabulary, tokenizer):
             if forced[path[at]] != NO_TOKEN:
@@ -229,14 +231,18 @@ def _split(text: bytes, vocabulary: _Vocabulary, tokenizer: Tokenizer) -> list[i
 
 
 def _longest_path(transitions: np.ndarray) -> int:
-    """In symbols, by a depth-first search that does not go round loops."""
+    """The length in symbols of the longest path, by a depth-first search that skips cycles."""
     following = automata.successors(transitions)
     lengths = {START: 0}
     stack = [(START, iter(following[START]))]
     while stack:
         state, children = stack[-1]
-        if (child := next((each for each in children if each not in lengths), None)) is None:
-            lengths[state] = max((lengths[each] + 1 for each in following[state]), default=0)
+        if (
+            child := next((successor for successor in children if successor not in lengths), None)
+        ) is None:
+            lengths[state] = max(
+                (lengths[successor] + 1 for successor in following[state]), default=0
+            )
             stack.pop()
         else:
             lengths[child] = 0
