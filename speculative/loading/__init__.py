@@ -1,1 +1,1 @@
-"""From a name to a model on its devices."""
+"""Opens a checkpoint by its name, reads its settings, and puts its weights on the devices."""

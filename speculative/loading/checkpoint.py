@@ -55,7 +55,7 @@ class Checkpoint(abc.ABC):
         return self.config.parameters[OUTPUT].tied and not self.has_own_output
 
     def corrected_config(self, tensors: Mapping[str, Tensor]) -> ModelConfig:
-        """With what the embedding and the output matrix, as transformers stores them, tell."""
+        """The config, corrected by the embedding and the output matrix in transformers' layout."""
         return self.config
 
     @functools.cached_property
@@ -88,7 +88,7 @@ class Checkpoint(abc.ABC):
         return xxhash.xxh3_128_hexdigest(self._fingerprint().encode())
 
     def fingerprints(self, tokenizer: Tokenizer | None) -> dict[str, str | None]:
-        """What a run records of the model, to refuse another when it resumes."""
+        """Digests of the model. A run records them, and refuses to resume if they change."""
         vocabulary = tokenizer.fingerprint if tokenizer else None
         return {"revision": self.revision, "weights": self.fingerprint(), "tokenizer": vocabulary}
 
@@ -107,7 +107,8 @@ class Checkpoint(abc.ABC):
         """Matrices are quantized to `bits` (8 or 4), or else take the back end's dtype."""
         config, tensors = self.weights
         read = functools.partial(params.read_params, self.name, config, tensors, backend, bits)
-        # A local model's floats are left out, since a training run saves new ones all the time.
+        # A local model's float weights are not cached, since a training run saves new ones all the
+        # time.
         if backend.caches_quantized_weights and (bits or backend.integer_bits or self.revision):
             identity = f"{self.fingerprint()} {self._stamp()} {config} {backend.dtype} {bits}"
             read = functools.partial(

@@ -32,7 +32,7 @@ class DraftManifest:
     alpha: float  # These two were measured on held-out inputs.
     tokens_per_call: float
     layers: tuple[int, ...] = ()  # The target's layers that a head was started from.
-    state_layers: tuple[int, ...] = ()  # Those whose outputs it reads, beside the last state.
+    state_layers: tuple[int, ...] = ()  # The layers whose outputs it reads, with the last state.
     vocabulary: tuple[int, ...]  # The ids that the draft proposes.
 
     def to_json(self) -> str:
@@ -77,7 +77,7 @@ def output_columns(vocabulary: Sequence[int] | np.ndarray, vocab_size: int) -> n
 def shortlisted(
     tensors: Mapping[str, Tensor], vocabulary: Sequence[int] | np.ndarray
 ) -> dict[str, Tensor]:
-    """With output columns for the vocabulary's ids alone."""
+    """The tensors, with output columns for only the ids in `vocabulary`."""
     outputs = {name: tensors[name].read() for name in (OUTPUT, OUTPUT_BIAS) if name in tensors}
     return {**tensors} | {
         name: in_memory(array.T.take(vocabulary, 0, mode="clip").T)

@@ -32,40 +32,44 @@ _TOKEN_IDS = ("eos_token_id", "decoder_start_token_id", "forced_bos_token_id",
 
 
 def follow(
-    given: Values, own: Values, has_encoder: bool, defaults: Values | None = None
+    given: Values, model_file: Values, has_encoder: bool, defaults: Values | None = None
 ) -> Options:
     """`given` overrides the generation config, which overrides a command's `defaults`.
 
-    `own` is the content of the model's file.
+    `model_file` is the content of the model's file.
     """
     given = {k: v for k, v in given.items() if v is not None or k != "max_new_tokens"}
     source = given.get("generation_config", "model") or "none"
     checked = Options(generation_config=source, bad_words=given.get("bad_words", ()))
     source = os.fspath(source)
-    values = {} if source == "none" else own if source == "model" else _read(source, own)
+    values = (
+        {} if source == "none" else model_file if source == "model" else _read(source, model_file)
+    )
     values = {name: value for name, value in values.items() if value is not None}
 
     has_beams = values.get("num_beams", 1) != 1
-    taken = _strategy(values, given, has_beams, is_named=source not in ("model", "none"))
-    if {**(defaults or {}), **taken, **given}.get("beam_search") == "transformers":
-        taken |= _translated(values, "beams")
-    taken |= _translated(values, "controls", "sizes") | _lengths(values, given, has_encoder)
+    from_file = _strategy(values, given, has_beams, is_named=source not in ("model", "none"))
+    if {**(defaults or {}), **from_file, **given}.get("beam_search") == "transformers":
+        from_file |= _translated(values, "beams")
+    from_file |= _translated(values, "controls", "sizes") | _lengths(values, given, has_encoder)
     if "bad_words" in given:
         given["bad_words"] = _bad_words(values, checked.bad_words)
     elif values.keys() & {"bad_words_ids", "suppress_tokens"}:
-        taken["bad_words"] = _bad_words(values)
-    taken = {name: value for name, value in taken.items() if name not in given}
-    totals = {name: taken.pop(name) for name in ("max_length", "min_length") if name in taken}
-    keywords = {**(defaults or {}), **taken, **given, "generation_config": source}
+        from_file["bad_words"] = _bad_words(values)
+    from_file = {name: value for name, value in from_file.items() if name not in given}
+    totals = {
+        name: from_file.pop(name) for name in ("max_length", "min_length") if name in from_file
+    }
+    keywords = {**(defaults or {}), **from_file, **given, "generation_config": source}
     if "max_length" in totals:
         keywords["max_new_tokens"] = None
     renormalizes = values.get("renormalize_logits") is True
-    inherited = Inherited(frozenset(taken), has_beams, renormalizes, **totals)
+    inherited = Inherited(frozenset(from_file), has_beams, renormalizes, **totals)
     try:
         options = Options.from_keywords(keywords, inherited)
     except Error as error:
         Options.check_given(given)
-        if not taken:
+        if not from_file:
             raise
         raise Error(f"With the generation config's settings: {error} Or {_OPT_OUT}") from error
     _require_supported(values, options)
@@ -90,25 +94,29 @@ def _strategy(values: Values, given: Values, has_beams: bool, is_named: bool) ->
             f"implemented; set temperature or num_beams, or {_OPT_OUT}"
         )
 
-    taken = {"num_beams": beams} if has_beams else {}
+    from_file = {"num_beams": beams} if has_beams else {}
     if has_beams or is_named:
-        taken["beam_search"] = "transformers"
+        from_file["beam_search"] = "transformers"
     if is_sampled:
-        taken |= _SAMPLING_DEFAULTS if samples or is_named else {}
-        taken |= _translated(values, "sampling")
+        from_file |= _SAMPLING_DEFAULTS if samples or is_named else {}
+        from_file |= _translated(values, "sampling")
     count = values.get("num_return_sequences", 0)
     if is_whole(count, 1) and is_whole(beams, 1):
-        taken["num_return_sequences"] = count if is_sampled else min(count, beams)
-    return taken
+        from_file["num_return_sequences"] = count if is_sampled else min(count, beams)
+    return from_file
 
 
 def _translated(values: Values, *groups: Group) -> dict[str, Any]:
     """The file's settings for the options in these groups, by our names."""
-    options = ((name, each) for name, each in DECLARATIONS.items() if each.group in groups)
+    options = (
+        (name, declaration)
+        for name, declaration in DECLARATIONS.items()
+        if declaration.group in groups
+    )
     return {
-        name: values[str(each.transformers_name)]
-        for name, each in options
-        if each.transformers_name in values
+        name: values[str(declaration.transformers_name)]
+        for name, declaration in options
+        if declaration.transformers_name in values
     }
 
 
@@ -126,21 +134,21 @@ def _bad_words(values: Values, given: Sequence | None = None) -> list:
 
 def _lengths(values: Values, given: Values, has_encoder: bool) -> dict[str, Any]:
     """`max_length` and `min_length` count the start token, or without an encoder the prompt."""
-    taken: dict[str, Any] = {}
+    from_file: dict[str, Any] = {}
     for total, new in (("max_length", "max_new_tokens"), ("min_length", "min_new_tokens")):
         if values.get(total) and new not in values and new not in given:
             name = f"The generation config's {total}"
             require(name, values[total], is_whole(values[total], 1), "a whole number")
-            taken |= {new: values[total] - 1} if has_encoder else {total: values[total]}
-    settings = {**values, **taken, **given}
+            from_file |= {new: values[total] - 1} if has_encoder else {total: values[total]}
+    settings = {**values, **from_file, **given}
     most = settings.get("max_new_tokens", 0)
     least = settings.get("min_new_tokens", 0)
     if is_whole(most, 1) and is_whole(least, 0) and least > most:
         # A flag wins over the file. Otherwise the upper limit does, as in transformers.
-        taken |= (
+        from_file |= (
             {"max_new_tokens": least} if "min_new_tokens" in given else {"min_new_tokens": most}
         )
-    return taken
+    return from_file
 
 
 def _require_supported(values: Values, options: Options) -> None:
@@ -150,7 +158,7 @@ def _require_supported(values: Values, options: Options) -> None:
             raise Error(f"The generation config sets {name}, which is not implemented; {_OPT_OUT}")
 
 
-def _read(path: str, own: Values) -> Values:
+def _read(path: str, model_file: Values) -> Values:
     if (content := read_file(path)) is None:
         raise Error(f"There is no file {path}; set generation_config to model, none or a file.")
     try:
@@ -158,7 +166,7 @@ def _read(path: str, own: Values) -> Values:
     except (ValueError, AttributeError, RecursionError) as error:
         raise Error(f"{path} is not a JSON object ({first_line(error)}); correct it.") from error
     for name in _TOKEN_IDS:
-        if values.get(name) is not None and values[name] != own.get(name):
+        if values.get(name) is not None and values[name] != model_file.get(name):
             raise Error(
                 f"{path} sets {name} to another value than the model's own file does; remove it, "
                 "or put the file in the model's folder."

@@ -1,4 +1,4 @@
-"""Tells a published draft head from its config.json, and reads its makers' ways of writing one."""
+"""Recognizes a published draft head by its config.json, in each publisher's format."""
 
 import re
 from typing import NamedTuple
@@ -43,19 +43,21 @@ class IsDraftHead(Error):
 
 
 class Tap(NamedTuple):
-    """The target's residual stream after so many layers. At depth 0 it is the embedding."""
+    """The target's residual stream after `depth` layers. At depth 0 it is the embedding."""
 
     depth: int
-    is_normalized: bool = False  # By the norm that follows the last layer.
+    is_normalized: bool = False  # Whether the final norm has been applied.
 
 
 def head_kind(stored: Json) -> str | None:
-    """None for a model's config."""
-    own = stored.get("dflash_config")
-    own = own if isinstance(own, dict) else {}
-    names = [str(name) for key in _NAMING_KEYS if (name := (stored | own).get(key))]
+    """The kind of head that a config.json describes, or None for a whole model."""
+    dflash = stored.get("dflash_config")
+    dflash = dflash if isinstance(dflash, dict) else {}
+    names = [str(name) for key in _NAMING_KEYS if (name := (stored | dflash).get(key))]
     marks = [str(stored.get("architectures")), str(stored.get("model_type")), *names]
-    marks += [key for key in _TELLING_KEYS if stored.get(key)] + [key for key in own if own[key]]
+    marks += [key for key in _TELLING_KEYS if stored.get(key)] + [
+        key for key in dflash if dflash[key]
+    ]
 
     def kind_of(marks: list[str]) -> str | None:
         text = " ".join(marks).lower()
@@ -78,7 +80,8 @@ def named_target(settings: ConfigJson) -> str:
 
 
 def read_taps(kind: str, settings: ConfigJson, depth: int) -> tuple[Tap, ...]:
-    """What the head reads of a target with so many layers, in the order in which it joins them."""
+    """The states that the head reads from a target of `depth` layers, in the order it joins
+    them."""
 
     def numbers(key: str, least: int) -> list[int]:
         found = settings.get(key, list)

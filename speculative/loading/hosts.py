@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 def are_several() -> bool:
-    """Asking for the number of processes alone would start JAX's back end."""
+    """Checks `is_initialized` first, because `process_count` would start JAX's back end."""
     return jax.distributed.is_initialized() and jax.process_count() > 1
 
 
@@ -28,7 +28,8 @@ def from_every_host(value: Any) -> list[Any]:
         return [value]
     own = json.dumps(value).encode()
     longest = int(multihost_utils.process_allgather(np.int32(len(own))).max())
-    padded = np.frombuffer(own.ljust(1 << longest.bit_length()), np.uint8)  # Few sizes to compile.
+    # Padding keeps the compiled sizes few.
+    padded = np.frombuffer(own.ljust(1 << longest.bit_length()), np.uint8)
     return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
 
 

@@ -74,7 +74,7 @@ class HuggingFaceCheckpoint(Checkpoint):
                 "unquantized one in base_model_name_or_path, in the adapter's adapter_config.json."
             )
         self._stored, self.revision = stored, self._files.revision
-        self._has_named_unused = False
+        self._has_warned_of_unused = False
         self._weight_files = [WeightFiles(self._base, MODEL_FILES)]
         if self._adapter is not None:
             self._weight_files.append(WeightFiles(self._files, ADAPTER_FILES))
@@ -121,7 +121,7 @@ class HuggingFaceCheckpoint(Checkpoint):
                     raise ValueError(f"it lacks the tensor {parameter.stored[0]}")
                 tensors[name] = _tied_tensor(copies or [tensors[EMBEDDING]], parameter)
             check_shapes(config.parameters, tensors)
-            self._name_unused(named)
+            self._warn_of_unused(named)
             config = self.corrected_config(tensors)
         if self._adapter is not None:
             with self._refusing(_MERGE):
@@ -163,12 +163,15 @@ class HuggingFaceCheckpoint(Checkpoint):
     def _stamp(self) -> str:
         return " ".join(files.stamp() for files in self._weight_files)
 
-    def _name_unused(self, named: NamedTensors) -> None:
-        """As in transformers they are left out, since a config may cut a model short on purpose."""
-        wanted = (name for each in self.config.parameters.values() for name in each.stored)
+    def _warn_of_unused(self, named: NamedTensors) -> None:
+        """Warns of unused tensors. As in transformers they are no error, since a config may cut a
+        model short on purpose."""
+        wanted = (
+            name for parameter in self.config.parameters.values() for name in parameter.stored
+        )
         unused = [name for name in named.other_than(wanted) if not _BUFFER.search(name)]
-        if unused and not self._has_named_unused:
-            self._has_named_unused = True
+        if unused and not self._has_warned_of_unused:
+            self._has_warned_of_unused = True
             # A layer's tensors are named together.
             parts = sorted({re.sub(r"(\.\d+\.).+", r"\1*", name) for name in unused})
             more = len(parts) - _SHOWN_TENSORS
@@ -207,7 +210,9 @@ def is_never_read(name: str) -> bool:
 
 
 def _text_tensors(files: WeightFiles) -> dict[str, Tensor]:
-    return {name: each for name, each in files.tensors().items() if not _IMAGE_TENSOR.search(name)}
+    return {
+        name: tensor for name, tensor in files.tensors().items() if not _IMAGE_TENSOR.search(name)
+    }
 
 
 def _tied_tensor(copies: list[Tensor], parameter: Parameter) -> Tensor:

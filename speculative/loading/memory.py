@@ -23,7 +23,7 @@ from speculative.models.model import LoadedModel
 from speculative.models.parameters import EMBEDDING, OUTPUT, Parameter, Params
 from speculative.text import Tokenizer
 
-_MOST_THREADS = 8  # Each may hold a copy of one array.
+_MAX_THREADS = 8  # Each thread may hold a copy of one array.
 
 
 class MemoryCheckpoint(Checkpoint):
@@ -58,8 +58,9 @@ class MemoryCheckpoint(Checkpoint):
         return Weights(self._config, dict(self._given))
 
     def load(self, backend: Backend, bits: int | None = None) -> LoadedModel:
-        """It then lets go of the user's arrays, and so loads only once."""
-        given, self._given = self._given, {}
+        """Releases the user's arrays afterwards, and so can be called only once."""
+        given = self._given
+        self._given = {}
         vars(self).pop("weights", None)
         placed = _placed(self._config, given, backend, old={})
         return LoadedModel(placed, self._config, backend, beam_search=self._base.beam_search)
@@ -108,28 +109,29 @@ def updated(model: LoadedModel, arrays: Arrays, ties_output: bool) -> LoadedMode
 def _placed(
     config: ModelConfig, given: Mapping[str, GivenArray], backend: Backend, old: Params
 ) -> dict[str, Matrix]:
-    """Copies, so that the user may change or donate the arrays afterwards."""
+    """Copies the arrays to the devices, so that the user may change or donate the arrays
+    afterwards."""
     has_own_devices = backend.partitioner is not None or backend.platform != "cpu"
 
     def place(name: str) -> Matrix:
         parameter = config.parameters[name]
-        each = given[name]
+        given_array = given[name]
         bits = params.stored_bits(name, backend, None)
-        is_on_device = has_own_devices and isinstance(each.array, jax.Array)
+        is_on_device = has_own_devices and isinstance(given_array.array, jax.Array)
         if parameter.kind == "matrix" and not (is_on_device or backend.partitioner):
-            matrix, is_finite = backend.store_and_check(each.read(), bits)
+            matrix, is_finite = backend.store_and_check(given_array.read(), bits)
             if not is_finite:
-                raise each.not_finite()
+                raise given_array.not_finite()
             return matrix
-        each.require_finite()
+        given_array.require_finite()
         if is_on_device:
-            floats = _on_devices(each, parameter, backend)
+            floats = _on_devices(given_array, parameter, backend)
             return jax.block_until_ready(params.as_stored(floats, parameter, backend, bits))
-        return params.place(name, parameter, each, backend, like=old.get(name))
+        return params.place(name, parameter, given_array, backend, like=old.get(name))
 
     if has_own_devices:  # Every host must start the same programs in the same order.
         return {name: place(name) for name in config.parameters if name in given}
-    with ThreadPoolExecutor(min(host.thread_count(), _MOST_THREADS)) as pool:
+    with ThreadPoolExecutor(min(host.thread_count(), _MAX_THREADS)) as pool:
         return dict(zip(given, pool.map(place, given), strict=True))
 
 

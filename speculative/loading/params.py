@@ -18,7 +18,7 @@ from speculative.loading.sharding import float_dtype
 from speculative.models.config import ModelConfig
 from speculative.models.parameters import Parameter, Params, quantized_bits
 
-_READERS = 2  # Reading overlaps packing. More would only hold more tensors at once.
+_READERS = 2  # Reading overlaps packing. More threads would only hold more tensors at once.
 
 
 def read_params(
@@ -74,7 +74,7 @@ def place(
         return backend.store_matrix(array, bits)
     dtype = float_dtype(parameter, backend)
     if parameter.kind == "embedding" and backend.platform == "cpu":
-        # Half the memory, and nothing lost. `layers.embed` widens the rows that it takes.
+        # bfloat16 halves the memory at no loss here. `layers.embed` widens the rows that it takes.
         is_narrow = backend.narrows_weights and (
             is_bfloat16(array) if like is None else cast(jax.Array, like).dtype == np.uint16
         )

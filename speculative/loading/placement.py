@@ -18,13 +18,15 @@ from speculative.loading.checkpoint import Checkpoint
 from speculative.models.config import ModelConfig
 from speculative.options import DEFAULT_LOADING, LoadOptions
 
-_WEIGHTS_SHARE = 0.75  # Of a device's memory, by default. Caches and activations need the rest.
+# By default the weights may take this share of a device's memory. Caches and activations need the
+# rest.
+_WEIGHTS_SHARE = 0.75
 _REMEDIES = {"float32": "dtype bfloat16", "bfloat16": "dtype int8", "int8": "more devices"}
 
 
 class Devices(NamedTuple):
     all: Sequence[Any]
-    memory: float  # Bytes for each.
+    memory: float  # The bytes of one device.
     present: bool = True
 
     @classmethod

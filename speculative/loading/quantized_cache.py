@@ -35,7 +35,11 @@ def load_or_read(identity: str, table: Table, read: Callable[[], Params]) -> Par
     with contextlib.suppress(Error, OSError, LookupError, TypeError, ValueError):
         return _load(path, table)
     params = read()
-    if SMALLEST_BYTES <= sum(_used(each).nbytes for each in params.values()) <= DISK_BYTES // 2:
+    if (
+        SMALLEST_BYTES
+        <= sum(_used(weights).nbytes for weights in params.values())
+        <= DISK_BYTES // 2
+    ):
         with cache.if_writable():
             _save(path, params)
             cache.trim(path.parent, DISK_BYTES)

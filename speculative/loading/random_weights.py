@@ -20,7 +20,7 @@ _SMALL = 0.05  # The spread of embeddings and vectors, so that the layers make m
 def random_model(
     config: ModelConfig, backend: Backend, bits: int | None = None, without: Iterable[str] = ()
 ) -> LoadedModel:
-    """For XLA or the CUDA kernels. It lacks the parameters whose names start with `without`."""
+    """A model for XLA or the CUDA kernels, less the parameters that start with any of `without`."""
     bits = bits or backend.integer_bits
     params = {}
     for seed, (name, parameter) in enumerate(config.parameters.items()):

@@ -55,6 +55,6 @@ def bytes_per_device(config: ModelConfig, backend: Backend, bits: int | None = N
         if backend.partitioner is not None:
             shape = backend.partitioner.sharding(*parameter.axes).shard_shape(shape)
         is_matrix = parameter.kind == "matrix"
-        each = bits if is_matrix else 8 * float_dtype(parameter, backend).itemsize
-        total += math.prod(shape) * each // 8
+        element_bits = bits if is_matrix else 8 * float_dtype(parameter, backend).itemsize
+        total += math.prod(shape) * element_bits // 8
     return total

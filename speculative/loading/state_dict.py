@@ -107,7 +107,7 @@ def match(config: ModelConfig, params: Arrays) -> dict[str, GivenArray]:
             "Generator.params does."
         )
     table = config.parameters
-    by_stored = {stored: name for name, each in table.items() for stored in each.stored}
+    by_stored = {stored: name for name, parameter in table.items() for stored in parameter.stored}
     matched: dict[str, GivenArray] = {}
     unknown = []
     for key, array in params.items():
@@ -168,7 +168,10 @@ def _checked(given: GivenArray, shape: tuple[int, ...]) -> GivenArray:
 
 def _unknown_name(config: ModelConfig, key: str) -> Error:
     table = config.parameters
-    known = [*table, *(config.state_dict_name(each) for each in table.values() if each.stored)]
+    known = [
+        *table,
+        *(config.state_dict_name(parameter) for parameter in table.values() if parameter.stored),
+    ]
     close = difflib.get_close_matches(key, known, n=1)
     remedy = f"did you mean {close[0]}?" if close else "use the flat names of Generator.params."
     return Error(f"The model has no weights named {excerpt(key)}; {remedy}")
