@@ -1,1 +1,1 @@
-"""The model families, one file each, and the way from a model's name to its loaded weights."""
+"""The model families, one file each, their shared layers, and `LoadedModel`, which runs one."""

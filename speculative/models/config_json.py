@@ -40,7 +40,8 @@ class ConfigJson:
         return key in self._values
 
     def with_defaults(self, defaults: Json) -> "ConfigJson":
-        """For options that a null turns off, but that are on if they are left out."""
+        """Fills in absent keys only, for options that are on by default and that a null turns
+        off."""
         return ConfigJson(defaults | self._given)
 
     def section(self, key: str, default: Json | None = None) -> "ConfigJson":
@@ -96,16 +97,19 @@ class ConfigJson:
             sliding = [kind.choice("layer_types", _LAYER_TYPES) for kind in kinds]
         if len(sliding) != len(usual):
             raise ValueError(f"{self.invalid('layer_types')}, not one for each layer")
-        return tuple(Window(self.size("sliding_window") - 1) if each else None for each in sliding)
+        return tuple(
+            Window(self.size("sliding_window") - 1) if is_sliding else None
+            for is_sliding in sliding
+        )
 
     def require(self, **supported: object) -> None:
-        """For options that are implemented one way only."""
+        """Refuses any other value for options that are implemented one way only."""
         for key, value in supported.items():
             if self._values.get(key, value) != value:
                 raise ValueError(f"{self.invalid(key)}, which is not supported")
 
     def token_ids(self, key: str) -> tuple[int, ...]:
-        """From one id, a list of them, or none."""
+        """Reads a value that is one id, a list of ids, or absent."""
         value = self._values.get(key, [])
         ids = value if isinstance(value, list) else [value]
         if not all(isinstance(token, int) and 0 <= token <= _LARGEST for token in ids):

@@ -52,7 +52,7 @@ class GemmaConfig(ModelConfig):
     activation: Activation = "gelu"
     attention_bias: bool = False
     tied: bool = True
-    reads_images: bool = False  # In transformers, where the text model then has a longer name.
+    reads_images: bool = False  # If so, transformers gives the text model's weights longer names.
     epsilon: float = 1e-6
     special: SpecialTokens = SpecialTokens(stop=(1,), start=2)
 
@@ -269,7 +269,9 @@ def _read_layer_kinds(settings: ConfigJson, generation: int) -> tuple[LayerKind,
         local_theta = settings.number("rope_local_base_freq", 1e4)
         sliding = parse_rope(given.get("sliding_attention", dict, {}), settings, local_theta)
     usual = [(i + 1) % period > 0 for i in range(settings.depth("num_hidden_layers"))]
-    return tuple(LayerKind(sliding if each else full, each) for each in settings.windows(usual))
+    return tuple(
+        LayerKind(sliding if window else full, window) for window in settings.windows(usual)
+    )
 
 
 def known_sizes(generation: int, *sizes: int) -> dict[str, Any]:

@@ -11,7 +11,8 @@ from speculative.kernels import Activation, Backend, KVCache, Norm, Span
 from speculative.models.parameters import Params
 
 QKV = ["query", "key", "value"]
-_QUERIES_AT_ONCE = 1024  # In an encoder, on a back end that `holds_all_scores`.
+# An encoder's queries go in chunks of this size, on a back end that `holds_all_scores`.
+_QUERIES_AT_ONCE = 1024
 _BFLOAT16_SHIFT = 16  # A bfloat16 is the upper half of a float32.
 
 
@@ -86,7 +87,7 @@ def with_head_norms(
 def normalize_heads(
     backend: Backend, params: Params, name: str, heads: Array, count: Array, epsilon: float
 ) -> Array:
-    """If the layer has that norm."""
+    """Normalizes each head, if the layer has the norm `name`."""
     if f"{name}/scale" not in params:
         return heads
     return backend.normalize(heads, norm(params, name, epsilon), count)

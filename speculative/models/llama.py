@@ -25,7 +25,7 @@ from speculative.models.rope import Rope, read_rope
 _MLP = ["wi_0", "wi_1", "wo"]
 _QWEN3_HEAD_SIZE = 128
 _QWEN_FULL_LAYERS = 28  # transformers' default for max_window_layers.
-_WINDOW = 4096  # And its default for sliding_window.
+_WINDOW = 4096  # transformers' default for sliding_window.
 _QWENS = ("qwen2", "qwen3")
 
 

@@ -97,9 +97,10 @@ class LoadedModel:
     def read_prefix(
         self, cache: ModelCache, inputs: Inputs, num_cached: Int[Array, " #batch"] | None = None
     ) -> ModelCache:
-        """The second half, in chunks: each row's prefix from `num_cached` on.
+        """The second half of `prefill`: reads each row's prefix in chunks, from `num_cached` on.
 
-        Without that it is read from its start, in passes as long as the memory allows.
+        Without `num_cached` the prefix is read from its start, in passes as long as the memory
+        allows.
         """
         width = min(inputs.prefix.shape[1], PREFILL_CHUNK)
         is_first = False
@@ -126,14 +127,14 @@ class LoadedModel:
         return jax.lax.fori_loop(0, -(-unread.max() // width), read_chunk, cache)
 
     def longest_pass(self, batch: int, width: int) -> int:
-        """The tokens of each row that one pass reads, of prompts that are padded to `width`."""
+        """How many tokens of each row one pass reads, when the prompts are padded to `width`."""
         rows = batch / self.backend.replicas
         most = min(width, self.backend.long_pass_bytes / (rows * self.activation_bytes))
         return min(width, max(PREFILL_CHUNK, 2 ** int(math.log2(max(most, 1)))))
 
     @property
     def activation_bytes(self) -> int:
-        """About what a token of a pass holds at once, besides attention's scores."""
+        """The approximate peak bytes for one token of a pass, besides attention's scores."""
         return 4 * (3 * self.config.mlp + 8 * self.config.embed)
 
     def score(
@@ -227,7 +228,7 @@ class LoadedModel:
         return self.backend.shard_batch(self.backend.shard_batch(logits, "tokens", "vocab"))
 
     def on(self, backend: Backend) -> Self:
-        """The same weights on a back end that its own has named, as `for_batch` does."""
+        """The same weights on a variant of this back end, such as `for_batch` returns."""
         return self if backend is self.backend else dataclasses.replace(self, backend=backend)
 
     def keeping_states(self, layers: Iterable[int] = ()) -> Self:
@@ -269,7 +270,9 @@ class LoadedModel:
         """The weights in float32, for `with_params`. A tied output matrix is left out."""
         if not isinstance(self.backend, XlaBackend) or self.backend.integer_bits:
             raise Error('Gradients need float weights on XLA; load with kernels="xla", not int8.')
-        params = {name: as_float32(kernels.float_array(each)) for name, each in self.params.items()}
+        params = {
+            name: as_float32(kernels.float_array(weights)) for name, weights in self.params.items()
+        }
         is_tied = self.config.parameters[OUTPUT].tied
         if is_tied and jnp.array_equal(params[OUTPUT], params[EMBEDDING].T):
             del params[OUTPUT]
@@ -328,8 +331,10 @@ class LoadedModel:
     def step_bytes(self) -> int:
         """The bytes of weights that every decoder step reads, on one device."""
         return sum(
-            kernels.matrix_bytes(each) if isinstance(each, PackedMatrix) else device_bytes(each)
-            for each in self._step_matrices().values()
+            kernels.matrix_bytes(matrix)
+            if isinstance(matrix, PackedMatrix)
+            else device_bytes(matrix)
+            for matrix in self._step_matrices().values()
         )
 
     def _step_matrices(self) -> dict[str, Matrix]:

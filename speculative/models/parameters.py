@@ -106,7 +106,7 @@ def with_keys_outside_step(cross_attention: Table) -> Table:
 
 
 def with_shortlist(table: Table, size: int) -> Table:
-    """With output columns for only `size` of the ids."""
+    """The table with output columns for only `size` of the ids."""
     shortened = {
         name: dataclasses.replace(p, shape=(p.shape[0], size), axes=(p.axes[0], "shortlist"))
         for name, p in table.items()
@@ -116,7 +116,8 @@ def with_shortlist(table: Table, size: int) -> Table:
 
 
 def of_draft_head(table: Table, states: int) -> Table:
-    """The decoder's layers and output, after a matrix that fuses so many of the target's states."""
+    """The decoder's layers and output, after a matrix that fuses `states` of the target's
+    states."""
     borrowed = ("encoder/", "token_embedder/", "source_embedder/")
     embed = table[OUTPUT].shape[0]
     return {name: p for name, p in table.items() if not name.startswith(borrowed)} | {

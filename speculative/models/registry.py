@@ -58,8 +58,8 @@ def read_config(stored: Json, generation: Json | None = None) -> ModelConfig:
     tokens = stored | (generation or {})
     # An old BART's key, which transformers reads only from a model's config or a copy of one.
     origin = stored if generation is None else generation
-    is_model_s = generation is None or generation.get("_from_model_config")
-    if is_model_s and origin.get("force_bos_token_to_be_generated"):
+    is_from_model_config = generation is None or generation.get("_from_model_config")
+    if is_from_model_config and origin.get("force_bos_token_to_be_generated"):
         tokens["forced_bos_token_id"] = origin.get("bos_token_id")
     special = _read_special_tokens(tokens, config.special, config.vocab_size, config.has_encoder)
     return dataclasses.replace(config, special=special)

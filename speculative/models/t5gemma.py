@@ -54,7 +54,8 @@ class T5GemmaConfig(GemmaConfig):
             generation = 3
             end_of_image = source.size("eoi_token_index", 256000, least=0)
             text = source.get("text_config", dict)
-            source = ConfigJson(text | {"use_bidirectional_attention": None})  # It always is.
+            # An encoder is always bidirectional.
+            source = ConfigJson(text | {"use_bidirectional_attention": None})
         encoder = _two_way(GemmaConfig.read_stack(source, generation))
         config = cls.read_stack(
             settings.section("decoder"),
