@@ -109,7 +109,7 @@ def _compiled(kind: str, source: str, label: str) -> ByteAutomaton:
     if done.returncode == -signal.SIGABRT or last_line == "MemoryError":
         raise too_large(label, f"{MAX_STATES} states or {MAX_MEMORY >> 30} GB to build")
     if done.returncode:
-        raise Error(f"outlines-core failed on {label} ({shortened(last_words)}); install it again.")
+        raise Error(f"outlines-core failed on {label} ({shortened(last_line)}); install it again.")
     if isinstance(answer := marshal.loads(done.stdout), str):
         if "vocabulary" in answer:  # The library's word for a state that no byte leaves.
             raise Error(f"No text matches {label}, or a part of it; correct it.")

@@ -45,14 +45,8 @@ class TokenAutomata(struct.PyTreeNode):
         forced, first_state = _joined([t.forced for t in numbers], max(sizes[1], _MIN_STATES))
         classes = np.stack([table.classes for table in tables])
         widths = np.array([table.transitions.shape[1] for table in tables], np.int32)
-        return cls(
-            transitions,
-            forced,
-            classes,
-            widths,
-            first_entry[table_of_row],
-            first_state[table_of_row],
-        )  # type: ignore[arg-type]
+        offsets = first_entry[table_of_row], first_state[table_of_row]
+        return cls(transitions, forced, classes, widths, *offsets)  # type: ignore[arg-type]
 
     def step(self, states: Int[Array, "batch ..."], tokens: Int[Array, "batch ..."]) -> Array:
         return self._look_up(states, rows.take(self.classes, tokens))

@@ -59,8 +59,7 @@ class Rules(struct.PyTreeNode):
         return bool(self.processors) or self.constraint is not None
 
     def process(self, history: History, logits: Logits, states: States | None = None) -> Logits:
-        """Applies the processors, and the constraint if its `states` after the history are
-        given."""
+        """Applies the processors, and the constraint if given its `states` after the history."""
         if self.constraint is not None and states is not None:
             allowed = self.constraint.allowed(states)
             # Processors see the mask, as in transformers, and cannot undo it.

@@ -59,8 +59,7 @@ class DraftConfig(abc.ABC):
         return drafter
 
     def fingerprints(self) -> Fingerprints:
-        """Digests of the draft's files. A run records them, and refuses to resume if they
-        change."""
+        """Digests of the draft's files. A run refuses to resume if they have changed."""
         return {}
 
     @property

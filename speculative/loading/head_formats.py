@@ -80,8 +80,7 @@ def named_target(settings: ConfigJson) -> str:
 
 
 def read_taps(kind: str, settings: ConfigJson, depth: int) -> tuple[Tap, ...]:
-    """The states that the head reads from a target of `depth` layers, in the order it joins
-    them."""
+    """The states that the head reads from a target of `depth` layers, in the order joined."""
 
     def numbers(key: str, least: int) -> list[int]:
         found = settings.get(key, list)

@@ -1,4 +1,4 @@
-"""Checks a back end on a model's own shapes, the first time that they meet a kind of card.
+"""Checks a back end on a model's own shapes, once for each kind of card.
 
 Two of the model's layers get random weights and caches. Their logits must be near XLA's, and have
 the same bits in single steps, in a short and a long chain, in both forms of tree, after a tree's
@@ -25,7 +25,7 @@ from speculative.models.model import LoadedModel
 from speculative.models.parameters import EMBEDDING, SOURCE_EMBEDDING
 
 _DISK_BYTES = 1 << 20
-_MOST_ERROR = 0.05  # Relative to the logits' size. bfloat16's rounding gives up to a third of this.
+_MAX_RELATIVE_ERROR = 0.05  # bfloat16's rounding gives the logits up to a third of this error.
 # The tokens cross the end of a segment of attention, whatever its length on this card.
 _POSITION, _CAPACITY = 253, 336
 _SOURCE_LENGTH, _SOURCE_WIDTH = 530, 576  # The source has several segments too.
@@ -60,7 +60,7 @@ def _fault(config: ModelConfig, backend: Backend) -> str | None:
             raise Error("the card had too little free memory to check them") from error
         return f"they failed on this card ({first_line(error)})"
     error_share = np.linalg.norm(steps - expected) / np.linalg.norm(expected)
-    if not error_share <= _MOST_ERROR:
+    if not error_share <= _MAX_RELATIVE_ERROR:
         return f"on this card their logits differ from XLA's by {error_share:.0%}"
     for way, logits in others.items():
         if not np.array_equal(logits, steps[-len(logits) :]):
@@ -69,7 +69,7 @@ def _fault(config: ModelConfig, backend: Backend) -> str | None:
 
 
 def _logits(config: ModelConfig, backend: Backend) -> tuple[Array, Array, dict[str, Array]]:
-    """Of the same tokens: on XLA, in single steps, and in each other kind of pass."""
+    """The same tokens' logits on XLA, in single steps, and in each other kind of pass."""
     layers = sorted({0, config.decoder_layers - 1})
     unused = "encoder/", EMBEDDING, SOURCE_EMBEDDING
     model = random_model(config.with_layers(layers), backend, without=unused)
@@ -141,7 +141,7 @@ def _beside_an_unused_row(model: LoadedModel, start: ModelCache, x: Array) -> Ar
 
 @jax.jit
 def _in_single_steps(model: LoadedModel, start: ModelCache, x: Array) -> Array:
-    """In a loop, as decoding has them, which XLA may record once and replay."""
+    """Runs the steps in a loop, as decoding does, since XLA may record it once and replay it."""
 
     def step(before: ModelCache, offset: Array) -> tuple[ModelCache, Array]:
         logits, after = _score(model, before, x[offset][None, None], offset=offset)

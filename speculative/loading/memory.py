@@ -109,8 +109,7 @@ def updated(model: LoadedModel, arrays: Arrays, ties_output: bool) -> LoadedMode
 def _placed(
     config: ModelConfig, given: Mapping[str, GivenArray], backend: Backend, old: Params
 ) -> dict[str, Matrix]:
-    """Copies the arrays to the devices, so that the user may change or donate the arrays
-    afterwards."""
+    """Copies the arrays to the devices, so that the user may then change or donate them."""
     has_own_devices = backend.partitioner is not None or backend.platform != "cpu"
 
     def place(name: str) -> Matrix:

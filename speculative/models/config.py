@@ -33,7 +33,7 @@ class SpecialTokens(NamedTuple):
         return self.stop[0] if self.stop else -1
 
     def in_language(self, languages: Languages, target_lang: str | None) -> Self:
-        """With the token that makes the output's language, where the decoder reads that."""
+        """The special tokens with the target language's token, if the decoder reads one."""
         if target_lang is None:
             return self
         token = languages.id_of("target_lang", target_lang)
@@ -89,7 +89,7 @@ class ModelConfig(abc.ABC):
     logit_cap: float | None = None  # A logit x becomes cap * tanh(x / cap).
     # These two describe a distilled draft.
     shortlist: int | None = None  # How many ids its output matrix has columns for.
-    fused_states: int = 0  # A head reads so many of its target's states, and has no encoder.
+    fused_states: int = 0  # How many of its target's states a head reads. A head has no encoder.
 
     model_types: ClassVar[tuple[str, ...]]  # As config.json names them.
     has_encoder: ClassVar[bool] = False
@@ -97,7 +97,7 @@ class ModelConfig(abc.ABC):
     sorts_ids_by_frequency: ClassVar[bool] = False
     scales_attention: ClassVar[bool] = True  # Whether its scores are divided by about √head_size.
     calls_per_layer: ClassVar[int]  # Kernel calls in a decoder layer.
-    base_model_prefix: ClassVar[str] = "model."  # Of transformers' names, except the head's.
+    base_model_prefix: ClassVar[str] = "model."  # It starts transformers' names, except the head's.
 
     @classmethod
     @abc.abstractmethod
@@ -119,7 +119,7 @@ class ModelConfig(abc.ABC):
         return []
 
     def splittable_axes(self) -> dict[str, int]:
-        """The logical axes that devices may share, each with a number that theirs must divide.
+        """The logical axes that may be split, each with a size that the device count must divide.
 
         Query heads stay on the device of the keys that they share.
         """
@@ -144,7 +144,7 @@ class ModelConfig(abc.ABC):
         return self.embed
 
     def embed_tokens(self, params: Params, tokens: Int[Array, "batch n"]) -> Activations:
-        """Without positions."""
+        """The tokens' embeddings, without positions."""
         return layers.embed(params[EMBEDDING], tokens, self.embedding_scale)
 
     def encode(
@@ -184,7 +184,7 @@ class ModelConfig(abc.ABC):
         """What lies between the last layer and the output matrix."""
 
     def empty_caches(self, backend: Backend, batch: int, capacity: int) -> list[KVCache]:
-        """For self-attention. By default every layer has one of the same shape."""
+        """The KV caches for self-attention. By default every layer's has the same shape."""
         heads = self.key_value_heads
         size = self.head_size
         return backend.empty_caches(self.decoder_layers, batch, capacity, heads, size)
@@ -200,7 +200,7 @@ class ModelConfig(abc.ABC):
         return backend.logits(x, output, count, norm, bias, self.logit_cap)
 
     def hidden_states(self, params: Params, x: Activations) -> Activations:
-        """What a drafter is offered of the last layer's output: the head's input."""
+        """The last hidden state that a drafter gets, which is the output head's input."""
         norm = self.final_norm(params)
         return kernels.normalize(x, norm) if norm else x
 

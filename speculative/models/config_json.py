@@ -40,8 +40,7 @@ class ConfigJson:
         return key in self._values
 
     def with_defaults(self, defaults: Json) -> "ConfigJson":
-        """Fills in absent keys only, for options that are on by default and that a null turns
-        off."""
+        """Fills in absent keys only, since a null turns off an option that is on by default."""
         return ConfigJson(defaults | self._given)
 
     def section(self, key: str, default: Json | None = None) -> "ConfigJson":

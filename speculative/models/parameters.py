@@ -116,8 +116,7 @@ def with_shortlist(table: Table, size: int) -> Table:
 
 
 def of_draft_head(table: Table, states: int) -> Table:
-    """The decoder's layers and output, after a matrix that fuses `states` of the target's
-    states."""
+    """The decoder's layers and output, after a matrix that fuses that many target states."""
     borrowed = ("encoder/", "token_embedder/", "source_embedder/")
     embed = table[OUTPUT].shape[0]
     return {name: p for name, p in table.items() if not name.startswith(borrowed)} | {

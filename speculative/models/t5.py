@@ -336,7 +336,7 @@ _BYT5 = {
 _UMT5 = {size: sizes for size, sizes in _T5_1_1.items() if size != "large"}
 UL2 = _sized(32128, False, 4096, 16, 256, 16384, 32, 32, activation="silu")
 
-# Against the large model of the same series, on translation. Summaries give less.
+# α was measured against the large model of the same series, on translation. Summaries give less.
 _SMALL_ALPHA = {"t5_small": 0.87, "flan_t5_small": 0.6}
 _DEFAULT_STEP = 1000000
 _STEPS = {

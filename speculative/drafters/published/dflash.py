@@ -281,11 +281,9 @@ def _paying(
     """
     confidence = draft.confidence
     assert confidence is not None
-    cumulative_confidence = jnp.pad(confidence.cumprod(-1), ((0, 0), (1, 0)), constant_values=1)[
-        :, :-1
-    ]
+    cumulative = jnp.pad(confidence.cumprod(-1), ((0, 0), (1, 0)), constant_values=1)[:, :-1]
     depths = jnp.arange(context.gamma)
-    with_own = jax.vmap(context.pays, (0, 1, 1), 1)(depths, cumulative_confidence, confidence)
-    without = jax.vmap(context.pays, (0, 1), 1)(depths, cumulative_confidence)
+    with_own = jax.vmap(context.pays, (0, 1, 1), 1)(depths, cumulative, confidence)
+    without = jax.vmap(context.pays, (0, 1), 1)(depths, cumulative)
     count = rows.leading(jnp.where(is_deterministic, with_own, without))
     return draft.replace(count=jnp.minimum(draft.count, count))
