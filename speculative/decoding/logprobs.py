@@ -4,13 +4,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from speculative.decoding.processors import History
 from speculative.decoding.rules import Rules
+from speculative.decoding.state import DecodeState
 
 
 def of_block(
     rules: Rules,
-    history: History,
+    state: DecodeState,
     logits: Float[Array, "batch n vocab"],
     tokens: Int[Array, "batch n"],
 ) -> Float[Array, "batch n"]:
@@ -22,9 +22,9 @@ def of_block(
         return jnp.zeros(tokens.shape, jnp.float32)
 
     def process(depth: Array, raw: Array) -> Array:
-        return rules.process(history.extended(tokens, depth), raw)
+        return rules.process_after(state, tokens, depth, raw)
 
-    if rules.processors:
+    if rules.changes_logits:
         logits = jax.vmap(process, (0, 1), 1)(jnp.arange(tokens.shape[1]), logits)
     is_sampled = jnp.reshape(sampling.temperature, (-1, 1)) > 0
     return jnp.where(is_sampled, _log_softmax_at(sampling.scores(logits), tokens), 0)

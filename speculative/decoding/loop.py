@@ -103,7 +103,7 @@ class Decoder(struct.PyTreeNode):
             cache = self.target.keep(state.target, slots, state.length, accepted)
             state = state.replace(target=cache)
         if self.rules.logprobs:
-            recorded = logprobs.of_block(self.rules, state.history, rows.take(logits, path), tokens)
+            recorded = logprobs.of_block(self.rules, state, rows.take(logits, path), tokens)
             state = state.replace(
                 token_stats=rows.write(state.token_stats, state.length, recorded, added)
             )

@@ -9,6 +9,7 @@ import jsonschema
 import numpy as np
 import pytest
 import regex
+from scipy.special import log_softmax
 
 import speculative
 from speculative import Error
@@ -62,6 +63,21 @@ def test_greedy_tokens_are_the_likeliest_that_may_follow(load, folders, family, 
             own = logits[end - len(result.tokens) - 1 + i]
             assert token == np.where(allowed, own, -np.inf).argmax()
         assert result.finish_reason == "length" or re.fullmatch(pattern, result.text)
+
+
+def test_sampled_logprobs_are_over_the_tokens_that_may_follow(load, folders):
+    generator = load(folders.llama, "copy")
+    settings = {"temperature": 0.7, "seed": 0, "gamma": 3, "max_new_tokens": 16}
+    (result,) = generator.generate(PROMPTS[:1], regex=FORM, logprobs="sampled", **settings)
+    inputs = generator.to_inputs(PROMPTS[:1], [result.tokens])
+    first = inputs.prefix_length[0] - len(result.tokens) - 1
+    logits = np.asarray(generator.target.forward(inputs)[0])[0, first:] / 0.7
+    expected = []
+    for i, token in enumerate(result.tokens):
+        allowed = may_follow(generator, FORM, result.tokens[:i])
+        expected.append(log_softmax(np.where(allowed, logits[i], -np.inf))[token])
+    assert result.logprobs == pytest.approx(expected, abs=1e-4)
+    assert result.accepted and min(expected) < -0.1
 
 
 @pytest.mark.slow_after_first
