@@ -126,7 +126,7 @@ def _score(
 def _after_keeping(model: LoadedModel, after_tree: ModelCache, x: Array) -> Array:
     """The logits of the branch's last token, once the tokens before it have been moved together."""
     kept = len(_BRANCH) - 1
-    slots = _POSITION + _BRANCH[None, :kept]
+    slots = jnp.asarray(_POSITION + _BRANCH[None, :kept])
     moved = model.keep(after_tree, slots, jnp.full(1, _POSITION), jnp.full(1, kept))
     return _score(model, moved, x, offset=kept)[0]
 
