@@ -1,4 +1,4 @@
-"""The operations that models are made of. `Backend` declares them, and each folder is one."""
+"""The operations of a model. `Backend` declares them, and each folder here is a back end."""
 
 from speculative.kernels.backend import Backend, default_dtype
 from speculative.kernels.matrices import (

@@ -55,7 +55,8 @@ class Backend(abc.ABC):
     caches_quantized_weights: ClassVar[bool] = False
     # Whether it has not run on every kind of device, and so is checked on first use.
     needs_check: ClassVar[bool] = False
-    draft_bits: ClassVar[int | None] = None  # If set, a draft's matrices are quantized to these.
+    # If set, a draft's matrices are quantized to this many bits.
+    draft_bits: ClassVar[int | None] = None
     compiler_options: ClassVar[Mapping[str, str | bool]] = {}  # For XLA.
 
     # The devices and the types.
@@ -95,7 +96,7 @@ class Backend(abc.ABC):
 
     @property
     def long_pass_bytes(self) -> float:
-        """What a pass over a prompt may take on a device, where a longer pass is faster."""
+        """The bytes that a pass over a prompt may take on a device, if longer passes are faster."""
         return 0
 
     def unsupported(self, depths: Iterable[int], head_size: int) -> str | None:
@@ -115,9 +116,9 @@ class Backend(abc.ABC):
         return self
 
     def for_batch(self, rows: int) -> "Backend":
-        """The back end for every pass of a batch that begins with so many rows.
+        """The back end for every pass of a batch that begins with `rows` rows.
 
-        A batch that gets another than this one is too large to draft for, and decodes plainly.
+        If it is not `self`, the batch is too large to draft for, and decodes plainly.
         """
         return self
 

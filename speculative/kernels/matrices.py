@@ -13,7 +13,7 @@ from speculative.kernels.xla import quantization
 
 
 def matrix_shape(matrix: Matrix) -> tuple[int, int]:
-    """[in, out]."""
+    """The shape as [in, out], however the matrix is stored."""
     if isinstance(matrix, PackedMatrix):
         return matrix.depth, matrix.columns
     if isinstance(matrix, TransposedMatrix):
@@ -23,7 +23,7 @@ def matrix_shape(matrix: Matrix) -> tuple[int, int]:
 
 
 def matrix_bits(matrix: Matrix) -> int:
-    """Of one weight, without its share of the scales: 32, 16, 8 or 4."""
+    """The bits of one weight, without its share of the scales: 32, 16, 8 or 4."""
     return (
         matrix.bits
         if isinstance(matrix, PackedMatrix | QuantizedMatrix | TransposedMatrix)
@@ -32,7 +32,7 @@ def matrix_bits(matrix: Matrix) -> int:
 
 
 def matrix_bytes(matrix: Matrix) -> int:
-    """What a product reads, scales included."""
+    """The bytes that a product reads, scales included."""
     if isinstance(matrix, PackedMatrix):
         return packing.packed_bytes(matrix)
     if isinstance(matrix, QuantizedMatrix):

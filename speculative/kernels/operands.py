@@ -50,15 +50,15 @@ class Span(struct.PyTreeNode):
     makes padding, finished rows and short drafts free.
     """
 
-    position: Int[Array, " #batch"]  # One for all rows saves XLA a bias for each.
+    position: Int[Array, " #batch"]  # With one position for all rows, XLA builds only one bias.
     count: Int[Array, " batch"]
     tree: Tree | None = None
-    # If given, the block ends within so many slots, and attention may leave the others out.
+    # If given, the block ends within this many slots, and attention may leave the others out.
     slot_limit: int | None = struct.field(pytree_node=False, default=None)
     is_first: bool = struct.field(pytree_node=False, default=False)  # If so, `position` is 0.
 
     def positions(self, n: int) -> Int[Array, "#batch n"]:
-        """Of the block's tokens in their sequences."""
+        """The positions of the block's tokens in their sequences."""
         slots = self.position[:, None] + jnp.arange(n)
         if self.tree is None:
             return slots
@@ -117,7 +117,8 @@ class PackedMatrix(struct.PyTreeNode):
     panels: Array  # [panels, entries in one], with any scales among the weights.
     depth: int = struct.field(pytree_node=False)
     columns: int = struct.field(pytree_node=False)
-    # Of a weight when the model was loaded. Float32 panels tell the kernels whether it is 16 now.
+    # A weight's bits when the model was loaded. After an update, a mark in float32 panels tells the
+    # kernels whether they hold 16.
     bits: int = struct.field(pytree_node=False)
 
 

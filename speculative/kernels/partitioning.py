@@ -28,7 +28,7 @@ class Partitioner:
         return NamedSharding(self.mesh, PartitionSpec(*over))
 
     def constrain(self, arrays: _Arrays, *axes: str) -> _Arrays:
-        """They may be shapes."""
+        """Shards arrays, or their shapes, by these logical axes."""
         sharding = self.sharding(*axes)
 
         def constrained(array: Any) -> Any:
@@ -103,7 +103,7 @@ def split_words(words: np.ndarray, like: _Arrays) -> _Arrays:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _join(tree: object, partitioner: Partitioner | None) -> jax.Array:
-    """On every device."""
+    """`join_words`, with the result on every device."""
     words = join_words(tree)
     return partitioner.constrain(words) if partitioner else words
 
@@ -114,7 +114,7 @@ def from_first_host(value: _Arrays) -> _Arrays:
         return value
     own = np.frombuffer(pickle.dumps(value), np.uint8)
     size = int(multihost_utils.broadcast_one_to_all(np.int32(own.size)))
-    padded = np.resize(own, 1 << size.bit_length())  # Each size is compiled for.
+    padded = np.resize(own, 1 << size.bit_length())  # Padding keeps the compiled sizes few.
     return pickle.loads(np.uint8(multihost_utils.broadcast_one_to_all(padded)).tobytes()[:size])
 
 

@@ -22,7 +22,7 @@ _LOSSES = {
 def choose_backend(
     kernels: str, dtype: str | None, device: Any, check: Callable[[Backend], None] | None = None
 ) -> Backend:
-    """For one device like this one. `check` raises an `Error` if a back end cannot run the model.
+    """A back end for one such device. `check` raises an `Error` if it cannot run the model.
 
     Kernels that were named and cannot run are an error. `auto` warns, and takes XLA.
     """

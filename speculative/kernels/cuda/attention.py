@@ -31,19 +31,19 @@ PADDED_HEAD_SIZES = (64, 128, 256)
 _SELF_SEGMENT = 256 * 64
 _SOURCE_SEGMENT = 512 * 64
 _CHUNK = 16  # Keys in one step of the softmax.
-_TILE_ROWS = 16  # Of one mma.
-_TREE_SLOTS = 128  # A block can reorder so many of the last slots.
+_TILE_ROWS = 16  # The rows of one mma instruction.
+_TREE_SLOTS = 128  # A block can reorder this many of the last slots.
 _MOST_FUSED_TOKENS = 64  # attention.cu holds the new keys in registers.
-_KEEP_WORDS = 8192  # Of shared memory, for each block of keep.cu.
+_KEEP_WORDS = 8192  # The words of shared memory for each block of keep.cu.
 _UNBOUNDED = 2**30
 
 
 class _Sizes(NamedTuple):
     """What a block's shared memory depends on."""
 
-    size: int  # Of a head, with padding.
+    size: int  # A head's size, with padding.
     sharing: int  # Query heads for each key head.
-    reach: int  # Of the bias.
+    max_distance: int  # The largest distance that the position bias tells apart.
 
     @classmethod
     def of(cls, queries: Array, cache: KVCache, bias: Array | None) -> "_Sizes":
@@ -56,7 +56,7 @@ class _Sizes(NamedTuple):
         slots = staged * (4 * self.size + 16)
         sums = WARPS * rows * (self.size + 4) * 4
         queries = 32 * (self.size + 32)
-        bias = 4 * self.sharing * (2 * self.reach + 1)
+        bias = 4 * self.sharing * (2 * self.max_distance + 1)
         return max(slots, sums) + queries + bias + 3200
 
     def segment(self, card: Card, is_source: bool) -> int:
@@ -203,7 +203,7 @@ def _attend_to_cache(
     is_merged = shares_softmax or segments > 1
     before, after = scoring.window or (_UNBOUNDED, _UNBOUNDED)
     constants = _head_constants(queries, cache, rotation) | {
-        "HEADS": heads, "SIZE": sizes.size, "SLOT_WIDTH": slot_width, "REACH": sizes.reach,
+        "HEADS": heads, "SIZE": sizes.size, "SLOT_WIDTH": slot_width, "REACH": sizes.max_distance,
         "SCALE": float(scoring.scale), "SOFT_CAP": float(scoring.soft_cap or 0),
         "WINDOW_BEFORE": min(before, _UNBOUNDED), "WINDOW_AFTER": min(after, _UNBOUNDED),
         "TILE": tile, "SEGMENT": segment, "STAGED": staged, "TREE_SLOTS": _TREE_SLOTS,
@@ -280,7 +280,7 @@ def _head_constants(heads: Array, cache: KVCache, rotation: Rotation | None) -> 
 
 
 def _span_buffers(span: Span) -> dict[str, Array]:
-    """XLA makes it with one kernel, and shares it between the layers."""
+    """The span as one buffer, which XLA makes with one kernel and shares between the layers."""
     return {"SPAN": as_ints(jnp.stack(jnp.broadcast_arrays(span.position, span.count), 1))}
 
 

@@ -1,4 +1,4 @@
-"""`--kernels cuda`."""
+"""The back end that `--kernels cuda` selects."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
@@ -31,7 +31,7 @@ from speculative.kernels.xla.backend import XlaBackend
 _T = TypeVar("_T")
 
 # On an H100, XLA's plain step is as fast as ours at 32 rows, where a draft still pays on these
-# kernels. At 64 rows, the two tokens of each in the shortest block are expected to cost too much.
+# kernels. At 64 rows, even the shortest block, of two tokens a row, is expected to cost too much.
 LARGE_BATCH = 64
 
 
@@ -68,7 +68,7 @@ class CudaBackend(XlaOnCudaLayout):
     """Decoding passes are chains of our kernels. They give a token the same bits in any pass."""
 
     card: Card
-    large_batch: int | None = LARGE_BATCH  # From so many rows on, a batch stays on XLA.
+    large_batch: int | None = LARGE_BATCH  # A batch of this many rows or more stays on XLA.
 
     name: ClassVar[str] = "cuda"
     needs_check: ClassVar[bool] = True

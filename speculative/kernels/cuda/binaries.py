@@ -15,13 +15,13 @@ from speculative.kernels.cuda import toolchain
 from speculative.kernels.cuda.toolchain import Card
 
 _DISK_BYTES = 256 << 20  # Room for a few thousand binaries.
-_ID_DIGITS = 15  # Hexadecimal. An id fits in an int64.
+_ID_DIGITS = 15  # With this many hexadecimal digits, an id fits in an int64.
 
 
 class Kernel(NamedTuple):
     """All that a binary and its launch depend on, so a later process can make the same one."""
 
-    name: str  # Of its function, and of its file in csrc/.
+    name: str  # The name of its function, and of its file in csrc/.
     constants: str  # The text of constants.h.
     grid: tuple[int, int, int]
     shared_bytes: int
@@ -37,7 +37,7 @@ _lock = threading.Lock()
 
 
 def load(kernels: Iterable[Kernel]) -> None:
-    """Makes them ready to launch. Those that are new are compiled side by side."""
+    """Makes the kernels ready to launch. New ones are compiled in parallel."""
     with _lock:
         new = [kernel for kernel in dict.fromkeys(kernels) if kernel.id not in _loaded]
         with ThreadPoolExecutor(host.thread_count()) as pool:

@@ -24,9 +24,7 @@ _T = TypeVar("_T")
 
 class Launch(NamedTuple):
     kernel: Kernel
-    is_read_early: tuple[
-        bool, ...
-    ]  # For each operand: whether the kernel reads it before it waits.
+    is_read_early: tuple[bool, ...]  # Whether the kernel reads each operand before it waits.
     results: tuple[jax.ShapeDtypeStruct, ...]
     in_place: int | None  # The operand that is also the last result.
     # Whether its first result is used up before the same kernel runs again, which may overwrite it.
@@ -34,7 +32,7 @@ class Launch(NamedTuple):
 
 
 def run(launch: Launch, operands: Sequence[Array]) -> list[Array]:
-    """Outside `chained`, it is a chain of one."""
+    """Launches a kernel. Outside `chained`, the launch is a custom call of its own."""
     return _launch_p.bind(*operands, launch=launch)
 
 
@@ -46,7 +44,7 @@ def chained(function: Callable[[], _T]) -> _T:
 
 
 def kernels_in(hlo: str) -> list[Kernel]:
-    """Those that the custom calls in a program's text launch, in order."""
+    """The kernels that the custom calls in a program's text launch, in order."""
     chains = re.findall(r'kernel_ids = "([0-9a-f ]+)"', hlo)
     return [binaries.loaded(kernel_id) for ids in chains for kernel_id in ids.split()]
 
@@ -57,7 +55,7 @@ class _Chain:
     def __init__(self) -> None:
         self.results: Sequence[Array] = ()  # These exist once it has been emitted.
         self._operands: list[Array] = []
-        self._places: dict[int, int] = {}  # Of the operands that are only read, by their ids.
+        self._places: dict[int, int] = {}  # The places of read-only operands, by their ids.
         self._shapes: list[jax.ShapeDtypeStruct] = []
         self._aliases: dict[int, int] = {}
         self._scratch: dict[Kernel, int] = {}  # The place of each kernel's scratch result.

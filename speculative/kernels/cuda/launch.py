@@ -16,7 +16,7 @@ WARPS = 8
 THREADS = 32 * WARPS
 
 _MOST_BUFFERS = 16
-_MOST_BLOCKS = 2**16 - 1  # Along a grid's second axis, and along its third.
+_MOST_BLOCKS = 2**16 - 1  # CUDA's limit for a grid's second and third axes.
 # A kernel's constant for the type of such a buffer may be either float type.
 _TYPE_NAMES = {jnp.dtype(jnp.float32): "float", jnp.dtype(jnp.bfloat16): "bf16"}
 
@@ -36,7 +36,7 @@ def launch(
     in_place: str | None = None,
     has_scratch: bool = False,
 ) -> list[Array]:
-    """Operands go by the kernel's names for them, and those of one list follow each other.
+    """Operands are keyed by the kernel's names for them. A list gives consecutive buffers.
 
     The kernel reads those in `early` before it waits for the previous one, and the others only
     after. The operand named `in_place` is also the last result. `Launch` explains `has_scratch`.

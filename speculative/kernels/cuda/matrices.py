@@ -17,7 +17,7 @@ def transposed(matrix: Array) -> TransposedMatrix:
 
 
 def quantize(matrix: TransposedMatrix, bits: int) -> TransposedMatrix:
-    """To the very integers and scales that XLA's back end has."""
+    """Quantizes to the same integers and scales as XLA's back end."""
     if bits != 8:
         raise ValueError(f"The CUDA kernels have no {bits}-bit products.")
     return _call(_in_int8, matrix)

@@ -25,9 +25,9 @@ from speculative.kernels.operands import Activation, Norm, TransposedMatrix
 
 DEPTH_MULTIPLE = 16  # A 16-byte copy of int8 weights lies within one row.
 
-_TILE_ROWS, _TILE_TOKENS = 16, 8  # Of one mma.
+_TILE_ROWS, _TILE_TOKENS = 16, 8  # The shape of one mma instruction.
 _MOST_TOKEN_TILES = 4
-_LARGE_MATRIX = 2**22  # Weights. From here on, a norm on many tokens gets a kernel of its own.
+_LARGE_MATRIX = 2**22  # From this many weights on, a norm on many tokens gets a kernel of its own.
 _RING_STEP_BYTES = 32 << 10  # The largest stage of a ring.
 # The registers that a thread has for fetching activations ahead, by the blocks in a multiprocessor.
 _SPARE_REGISTERS = {1: 110, 2: 40}
@@ -35,11 +35,11 @@ _MOST_AHEAD = 4
 
 
 class _Tiling(NamedTuple):
-    """The kernel's constants, in small letters."""
+    """The kernel's tiling constants, by their names in lower case."""
 
     row_tiles: int
     token_tiles: int
-    stages: int  # Of the ring of weights.
+    stages: int  # The stages of the ring buffer of weights.
     resident: int  # Blocks in a multiprocessor.
     ahead: int  # Steps of activations that are fetched before they are used.
 

@@ -8,7 +8,7 @@ from speculative.kernels.cuda.launch import WARPS, as_floats, as_ints, ceil_div,
 from speculative.kernels.cuda.toolchain import Card
 from speculative.kernels.operands import Norm
 
-_WARP_DEPTH = 512  # One warp normalizes a row of up to so many entries, and a block a longer one.
+_WARP_DEPTH = 512  # One warp normalizes a row of up to this many entries, and a block a longer one.
 
 
 def normalize(card: Card, x: Array, norm: Norm, residual: Array | None = None) -> Array:

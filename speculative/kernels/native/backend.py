@@ -1,4 +1,4 @@
-"""`--kernels native`."""
+"""The back end that `--kernels native` selects."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -23,8 +23,8 @@ class NativeBackend(Backend):
     rounds_activations: ClassVar[bool] = True
     caches_quantized_weights: ClassVar[bool] = True
     draft_bits: ClassVar[int | None] = 8
-    # Each call uses every core, so XLA gains nothing from running several at once. In that order
-    # it would hold the projected keys and values of all layers together.
+    # Each call uses every core, so XLA gains nothing from running several at once. Its default
+    # schedule would hold the projected keys and values of all layers together.
     compiler_options: ClassVar[Mapping[str, str | bool]] = {
         "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
     }

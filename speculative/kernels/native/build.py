@@ -57,7 +57,7 @@ def supported_instruction_sets() -> list[str]:
 
 
 def chosen_variant() -> Variant:
-    """The best that this CPU has, within SPECULATIVE_ISA if that is set."""
+    """The best variant that this CPU supports, within SPECULATIVE_ISA if that is set."""
     wanted = os.environ.get("SPECULATIVE_ISA")
     for variant in supported_variants():
         if not wanted or wanted == variant.instruction_set:
@@ -71,7 +71,7 @@ def instruction_set() -> str:
 
 
 def library_name() -> str:
-    """Changes with the sources, jaxlib, CXX and the CPU."""
+    """A file name that changes with the sources, jaxlib, CXX and the CPU."""
     return cxx.library_name(SOURCES.iterdir(), (FLAGS, chosen_variant()))
 
 

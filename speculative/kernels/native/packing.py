@@ -16,7 +16,7 @@ from speculative.kernels.native import operations
 from speculative.kernels.operands import PackedMatrix
 
 _SLAB_BYTES = 64 << 20
-_SAMPLE = 8  # Rows and columns of the corner that usually shows a matrix to be true float32.
+_SAMPLE = 8  # A corner of this size is checked first, since it usually shows true float32.
 
 # The type of a matrix's panels tells the kernels its format.
 _PANEL_TYPES = {32: np.float32, 16: np.uint16, 8: np.int8, 4: np.uint8}
@@ -34,7 +34,7 @@ class _Slabs:
 
     def __init__(self) -> None:
         self._slab = mmap.mmap(-1, 1)
-        self._start = len(self._slab)  # Of the free part.
+        self._start = len(self._slab)  # Where the slab's free part begins.
         self._lock = threading.Lock()
 
     def take(self, size: int, used: int | None = None) -> np.ndarray:
@@ -82,7 +82,7 @@ def pack(matrix: np.ndarray, bits: int | None = None) -> PackedMatrix:
 
 
 def pack_and_check(matrix: np.ndarray, bits: int | None) -> tuple[PackedMatrix, bool]:
-    """Also whether all the weights are finite."""
+    """`pack`, and whether all the weights are finite."""
     if matrix.dtype != jnp.bfloat16:
         matrix = np.asarray(matrix, np.float32)
     matrix = np.require(matrix, requirements=["ALIGNED"])
@@ -129,7 +129,7 @@ def first_columns(matrix: PackedMatrix, count: int) -> PackedMatrix:
 
 
 def packed_bytes(matrix: PackedMatrix) -> int:
-    """What a product reads."""
+    """The bytes that a product reads."""
     return _bytes(_panels_shape(matrix.depth, matrix.columns, matrix.bits))
 
 
@@ -159,7 +159,7 @@ def _new_panels(depth: int, columns: int, bits: int) -> np.ndarray:
 
 
 def used_panels(matrix: PackedMatrix) -> np.ndarray:
-    """All of its panels, or of float32 panels that hold bfloat16s the words that are read."""
+    """The part of the panels that is read: about half, if float32 panels hold bfloat16s."""
     panels = np.asarray(matrix.panels)
     if panels.dtype != np.float32 or matrix.bits != 16:
         return panels
@@ -167,12 +167,12 @@ def used_panels(matrix: PackedMatrix) -> np.ndarray:
 
 
 def wide_shape(depth: int, columns: int) -> tuple[int, ...]:
-    """Of float32's panels."""
+    """The shape of the panels in float32."""
     return _panels_shape(depth, columns, 32).shape
 
 
 def new_narrow_panels(depth: int, columns: int) -> np.ndarray:
-    """Float32's panels, in the memory of bfloat16's."""
+    """Panels of float32's shape that hold bfloat16s, and take only their memory."""
     wide = _panels_shape(depth, columns, 32)
     used = _NARROW_HEADER_BYTES + _bytes(_panels_shape(depth, columns, 16))
     words = _SLABS.take(_bytes(wide), used).view(np.uint32)
@@ -197,7 +197,7 @@ def in_halves(table: np.ndarray) -> jax.Array:
 
 
 def new_array(shape: Sequence[int], dtype: str) -> np.ndarray:
-    """In memory that `share_with_xla` need not copy."""
+    """A zeroed array in memory that `share_with_xla` need not copy."""
     return _SLABS.take(math.prod(shape) * np.dtype(dtype).itemsize).view(dtype).reshape(shape)
 
 

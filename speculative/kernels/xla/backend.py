@@ -1,4 +1,4 @@
-"""`--kernels xla`."""
+"""The back end that `--kernels xla` selects."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from speculative.kernels.backend import Backend
 from speculative.kernels.operands import Activation, KVCache, Matrix, Norm, Scoring, Source, Span
 from speculative.kernels.xla import long_passes, operations, quantization
 
-_LONG_PASS_SHARE = 0.05  # Of a device's memory.
+_LONG_PASS_SHARE = 0.05  # A long pass over a prompt may take this share of a device's memory.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,7 +23,7 @@ class XlaBackend(Backend):
 
     @classmethod
     def for_training(cls, like: Backend) -> Self:
-        """With floats. On a CPU bfloat16 is slow, and its cache writes have no gradient."""
+        """A float back end. On a CPU bfloat16 is slow, and its cache writes have no gradient."""
         dtype = "float32" if like.platform == "cpu" else like.float_dtype
         return cls(dtype=dtype, partitioner=like.partitioner)
 
@@ -40,7 +40,8 @@ class XlaBackend(Backend):
 
     @property
     def long_pass_bytes(self) -> float:
-        """By the data sheet, or the smallest. What is free would vary with the draft."""
+        """A share of the memory on the device's data sheet, or on the smallest known one. Free
+        memory is not used, since it would vary with the draft."""
         if self.platform == "cpu":
             return 0
         memory = {card.kind: card.memory_gib << 30 for card in gpus.CARDS.values()}

@@ -1,4 +1,4 @@
-"""Forms of the XLA back end's products for a GPU, where launching a kernel outlasts a small one."""
+"""Forms of the XLA back end's products for a GPU, where a small one is faster than its launch."""
 
 import functools
 import math
@@ -12,11 +12,11 @@ from jaxtyping import Array, Float
 
 from speculative.kernels.operands import Matrix, Norm, QuantizedMatrix, TransposedMatrix
 
-_FEW_ROWS = 64  # With more, a product outlasts its launch, and cuBLAS may be the better choice.
+_FEW_ROWS = 64  # With more rows, a product takes longer than its launch, and cuBLAS may be better.
 _TILE = 64  # XLA joins matrices without copying them if their columns are multiples of this.
 _SMALL_MATRIX = 10**7  # Under this many weights, XLA turns a lone row's product into a plain sum.
 _PARTS = 8
-_SMALL_ATTENTION = 2**20  # Multiplications.
+_SMALL_ATTENTION = 2**20  # Up to this many multiplications, attention uses plain sums.
 
 
 def suits(x: Array, weights: Sequence[Matrix]) -> bool:
@@ -65,8 +65,8 @@ def _product(rows: Array, matrix: Array) -> Array:
         return dot(rows, floats)
     if matrix.dtype == jnp.int8 or depth % _PARTS:
         return dot(jnp.pad(rows, ((0, 1), (0, 0))), floats)[:1]
-    # So many sums keep the card busy, and the next kernel adds them up on its way. Without
-    # the barrier, each part would get a kernel.
+    # The partial sums keep the card busy, and the next kernel adds them up as it reads them.
+    # Without the barrier, each part would get a kernel.
     parts = dot(rows.reshape(_PARTS, 1, -1), floats.reshape(_PARTS, -1, columns))
     return functools.reduce(jnp.add, jax.lax.optimization_barrier(parts))
 

@@ -13,18 +13,18 @@ from speculative.errors import first_line, is_out_of_memory, logger
 from speculative.hardware import gpus
 from speculative.kernels.operands import Heads, KVCache, Span
 
-QUERIES = 256  # That plain attention takes at a time.
+QUERIES = 256  # Plain attention takes this many queries at a time.
 _FUSED_HEAD_SIZES = (64, 128)  # Every cuDNN 9 takes these, on every card from Ampere on.
 _CHECKED_QUERIES = 64
-_MOST_ERROR = 0.05  # Relative. bfloat16's rounding gives about a tenth of this.
+_MAX_RELATIVE_ERROR = 0.05  # bfloat16's rounding gives about a tenth of this.
 
 
 def in_parts(attend: Callable[[Heads, Span], Heads], queries: Heads, span: Span) -> Heads:
     """`attend`, for `QUERIES` of the queries at a time. Their number is a multiple of that."""
     batch, n, *rest = queries.shape
 
-    def part(each: tuple[Array, Array]) -> Array:
-        own, offset = each
+    def part(queries_and_offset: tuple[Array, Array]) -> Array:
+        own, offset = queries_and_offset
         count = jnp.clip(span.count - offset, 0, QUERIES)
         return attend(own, Span(span.position + offset, count))
 
@@ -71,7 +71,7 @@ def _works(shape: tuple[int, ...], key_heads: int) -> bool:
     checked = np.r_[:_CHECKED_QUERIES, n - _CHECKED_QUERIES : n]
 
     def attend(*row: Array) -> Array:
-        q, k, v = (jnp.broadcast_to(each, (batch, *each.shape)) for each in row)
+        q, k, v = (jnp.broadcast_to(array, (batch, *array.shape)) for array in row)
         return _attention(q, k, v, size**-0.5)[-1, checked]
 
     try:  # A compiled program runs at once, even while another is being traced.
@@ -84,12 +84,12 @@ def _works(shape: tuple[int, ...], key_heads: int) -> bool:
         return False
     own = queries[checked].astype(np.float32).swapaxes(0, 1)
     keys, values = (
-        np.repeat(each.astype(np.float32).swapaxes(0, 1), heads // key_heads, 0)
-        for each in (keys, values)
+        np.repeat(array.astype(np.float32).swapaxes(0, 1), heads // key_heads, 0)
+        for array in (keys, values)
     )
     weights = np.exp(own @ keys.swapaxes(1, 2) * size**-0.5) * (np.arange(n) <= checked[:, None])
     expected = (weights / weights.sum(-1, keepdims=True) @ values).swapaxes(0, 1)
     errors = np.linalg.norm(found - expected, axis=(1, 2)) / np.linalg.norm(expected, axis=(1, 2))
-    if not (is_right := bool((errors <= _MOST_ERROR).all())):
+    if not (is_right := bool((errors <= _MAX_RELATIVE_ERROR).all())):
         logger.warning("Prompts are read without cuDNN's attention, whose results are wrong here.")
     return is_right

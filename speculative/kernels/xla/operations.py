@@ -125,12 +125,12 @@ def normalize(x: Array, norm: Norm, in_fixed_order: bool = True) -> Array:
 
 
 def unfused(product: Array) -> Array:
-    """Keeps XLA from merging it with an addition, which rounds once, and for some shapes only."""
+    """Stops a fused multiply-add, which rounds differently and which XLA uses for some shapes."""
     return jnp.maximum(product, jnp.finfo(product.dtype).min)
 
 
 def _sum(x: Array, in_fixed_order: bool) -> Array:
-    """Over the last axis. XLA:CPU's own order of summing changes with the number of tokens.
+    """Sums the last axis. XLA:CPU's own order of summing changes with the number of tokens.
 
     A fixed order takes longer to compile, and is no use beside float32 products, which vary too.
     """
@@ -148,14 +148,14 @@ def _sum(x: Array, in_fixed_order: bool) -> Array:
 
 
 def _softmax(scores: Array, in_fixed_order: bool) -> tuple[Array, Array]:
-    """And the logarithm of its denominator."""
+    """The softmax, and the logarithm of its denominator."""
     peak = scores.max(-1, keepdims=True)
-    behind = scores - peak
+    shifted = scores - peak
     if in_fixed_order:
         # This changes no value. Without it, XLA:CPU gives a large maximum to YNNPACK together with
         # the exp, whose last bits then depend on the batch.
-        behind = jnp.where(behind > 0, 0, behind)
-    weights = jnp.exp(behind)
+        shifted = jnp.where(shifted > 0, 0, shifted)
+    weights = jnp.exp(shifted)
     total = _sum(weights, in_fixed_order)
     return weights / total, peak + jnp.log(total)
 
@@ -350,8 +350,10 @@ def attend(
     if scoring.soft_cap:
         scores = scoring.soft_cap * jnp.tanh(scores / scoring.soft_cap)
     if bias is not None:
-        reach = bias.shape[1] // 2
-        by_head = _look_up_bias(bias, jnp.clip(distance, -reach, reach) + reach)
+        max_distance = bias.shape[1] // 2
+        by_head = _look_up_bias(
+            bias, jnp.clip(distance, -max_distance, max_distance) + max_distance
+        )
         scores += by_head.reshape(-1, *scores.shape[1:])
     scores = jnp.where(visible[:, None, None], scores, jnp.finfo(jnp.float32).min)
     weights, log_totals = _softmax(scores, in_fixed_order=keys.dtype == jnp.bfloat16)
@@ -435,7 +437,7 @@ def _look_up_bias(
 
 
 def _pad(array: Array, axis: int, size: int) -> Array:
-    """With zeros at the end of `axis`, up to `size`."""
+    """Pads with zeros at the end of `axis`, up to `size`."""
     widths = [(0, 0)] * array.ndim
     widths[axis] = (0, size - array.shape[axis])
     return array if array.shape[axis] == size else jnp.pad(array, widths)
