@@ -12,7 +12,7 @@ from speculative.distillation.examples import Example
 from speculative.engine.sizing import round_up
 from speculative.kernels import Backend
 
-MOST_TOKENS = 8192  # In a batch, for each replica.
+MOST_TOKENS = 8192  # The most tokens in a batch, for each replica.
 _FEWEST_TOKENS = 512
 _STEPS_IN_A_PASS = 256  # Batches grow with the data.
 _WIDEST_QUANTILE = 0.93  # Longer examples are cropped.
@@ -64,7 +64,7 @@ def held_out_shapes(
     """Small batches of those widths, and one more width so that no example is cropped."""
     source, text = (max(len(getattr(e, field)) for e in examples) for field in ("source", "text"))
     widths = [*(shape[:2] for shape in shapes), (max(1, source), text)]
-    return [Shape.holding(*each, _FEWEST_TOKENS // 2, replicas) for each in widths]
+    return [Shape.holding(*width, _FEWEST_TOKENS // 2, replicas) for width in widths]
 
 
 def batches(examples: Iterable[Example], shapes: Sequence[Shape]) -> Iterator[TrainingBatch]:

@@ -21,7 +21,7 @@ class Example(NamedTuple):
     # For each token of the output: the target's likeliest ids, best first, and their probabilities.
     ids: np.ndarray
     probabilities: np.ndarray
-    # For a head: [text, states, embed] and [source, embed]. For a sibling their last axis is empty.
+    # For a head: [text, states, embed] and [source, embed]. For a sibling the last axis is empty.
     states: np.ndarray
     encoded: np.ndarray
 

@@ -28,7 +28,8 @@ from speculative.runs.run_folder import RunFolder
 
 _INPUT, _OUTPUT = 1024, 256  # The default limits, in tokens.
 _OVERRUN = 1.1
-_UNRECORDED = ("batch_size", "processors", "verifier")  # They are free to change, or functions.
+# A resumed run does not compare these: they may change, or they are functions.
+_UNRECORDED = ("batch_size", "processors", "verifier")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,7 +118,7 @@ def run(
     loading: LoadOptions,
     began: float,
 ) -> Distilled:
-    """Each input comes with its label for messages. `how` has `load`'s keywords for placement."""
+    """Each input comes with its label for messages. `began` is when the command started."""
     if jax.process_count() > 1:
         raise Error("distill runs on the devices of one host; start it on a single host.")
     processor = InputProcessor.of(target, input_version(config))

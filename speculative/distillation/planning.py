@@ -23,7 +23,7 @@ from speculative.profiling.planning import PlanSettings, Report
 def plan_training(
     name: str, chip: tpus.Chip | gpus.Card, devices: Sequence[jax.Device], work: PlanSettings
 ) -> Report:
-    """For the largest batch and vocabulary. The target has left the devices by then."""
+    """Plans for the largest batch and vocabulary. The target is unloaded before training."""
     student = choose_student(name, Target(work.target, None))
     target = work.target.config
     planned = placement.Devices(devices, chip.memory // chip.devices, present=False)

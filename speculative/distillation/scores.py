@@ -28,8 +28,8 @@ def expected_calls(acceptance: np.ndarray) -> float:
     length = acceptance.shape[1]
     drafts = np.arange(GAMMA)
     padded = np.pad(np.broadcast_to(acceptance, (GAMMA, length)), ((0, 0), (0, GAMMA)))
-    calls = np.zeros(length + GAMMA + 1)  # That are needed from each token on.
+    calls = np.zeros(length + GAMMA + 1)  # The expected calls from each token to the end.
     for first in reversed(range(length)):
-        reaches = np.cumprod([1, *padded[drafts, first + drafts], 0])
-        calls[first] = 1 - np.diff(reaches) @ calls[first + 1 :][: GAMMA + 1]
+        survival = np.cumprod([1, *padded[drafts, first + drafts], 0])
+        calls[first] = 1 - np.diff(survival) @ calls[first + 1 :][: GAMMA + 1]
     return float(calls[0])

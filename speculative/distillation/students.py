@@ -39,9 +39,10 @@ from speculative.policy.defaults import open_sibling
 Arrays = Mapping[str, np.ndarray]
 Reduction = Callable[[Float[Array, "batch text columns"]], PyTree]
 
-_CHEAP_SIBLING = 0.25  # Of the weights in the target's decoder layers. Above it, `auto` is a head.
-_TWO_LAYERS_FROM = 6  # Layers of the target's decoder.
-_LEAST_SCALE = 1e-3  # So that a tensor of zeros moves too.
+# `auto` trains a head if the sibling's decoder layers have over this share of the target's weights.
+_CHEAP_SIBLING = 0.25
+_TWO_LAYERS_FROM = 6  # A head has two layers if the target's decoder has at least this many.
+_LEAST_SCALE = 1e-3  # With this floor, a tensor of zeros is trained too.
 
 
 class Student(abc.ABC):
@@ -62,7 +63,7 @@ class Student(abc.ABC):
         return self.config.parameters
 
     def is_trained(self, name: str) -> bool:
-        """Embeddings and the output matrix stay, so those that are tied stay tied."""
+        """Embeddings and the output matrix are frozen, so those that are tied stay tied."""
         is_embedding = self.parameters[name].kind == "embedding" or "_embedder/" in name
         return not is_embedding and name not in (OUTPUT, OUTPUT_BIAS)
 
@@ -145,7 +146,7 @@ class HeadStudent(Student):
 
     @property
     def parameters(self) -> Table:
-        """With the target's embedding, which the folder will not hold."""
+        """The head's parameters and the target's embedding, which the folder will not hold."""
         borrowed = self._target.parameters.items()
         return self.config.parameters | {n: p for n, p in borrowed if n.startswith("token_embed")}
 

@@ -19,10 +19,10 @@ from speculative.kernels.partitioning import to_host
 from speculative.models.model import LoadedModel
 from speculative.options import Options
 
-KEPT_IDS = 32  # Of each distribution.
+KEPT_IDS = 32  # This many of each distribution's likeliest ids are kept.
 # A greedy target has all its mass on one token. A sharpened distribution teaches more than that.
 _GREEDY_TEMPERATURE = 0.5
-_PASS_TOKENS = 2048  # For each replica, with padding.
+_PASS_TOKENS = 2048  # The tokens in a pass for each replica, with padding.
 _LOGIT_ROWS = 256
 
 
@@ -38,7 +38,8 @@ class Teacher:
         self._target = generator.target.keeping_states(state_layers or ())
         self._scheduler = generator.shared_scheduler
         self._geometry = shapes.geometry_of(self._target)
-        self.batch_size = options.batch_size or 0  # The most, if that is large.
+        # The batch size, or 0 if the scheduler picks a small one.
+        self.batch_size = options.batch_size or 0
         if compiles_slowly(self._target.backend):
             self._scheduler = generator.scheduler()  # A prefix cache has programs of its own.
             self._scheduler.has_few_shapes = True

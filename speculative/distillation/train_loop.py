@@ -22,9 +22,10 @@ from speculative.errors import Error, logger
 from speculative.loading.checkpoint import Checkpoint
 from speculative.loading.distilled import DraftManifest
 
-_MOST_PASSES = 16  # Over the examples. With few inputs a run ends early.
-_FEWEST_STEPS = 200  # Before it does.
-# After this share of those passes the target writes more. If it cannot, the rate has time to fall.
+_MOST_PASSES = 16  # A run with few inputs ends early, after this many passes over the examples.
+_FEWEST_STEPS = 200  # A run takes this many steps before it may end early.
+# After this share of those passes the target writes more. If it cannot, the rest of them let the
+# learning rate decay.
 _USED_UP = 0.5
 _WARM_UP_STEPS = 20
 _SAMPLE, _STATE_SAMPLE = 1024, 64  # Examples whose lengths, and whose states, are looked at.
@@ -132,7 +133,7 @@ class Training:
         return True
 
     def _share_left(self) -> float:
-        """Of the time, with room for the last check; or of the passes, if they end sooner."""
+        """The share of the time that is left before the last check, or of the passes if less."""
         done = self._workspace.progress
         end = self._deadline - 1.5 * self._checks.seconds
         of_time = (end - self._workspace.seconds) / max(1e-3, end - (done.writing_seconds or 0))
@@ -143,7 +144,7 @@ class Training:
         return min(passes / _MOST_PASSES, self._steps / _FEWEST_STEPS)
 
     def _trainer(self, vocabulary: np.ndarray | None = None) -> Trainer:
-        """By default with the student's whole vocabulary."""
+        """A trainer for that vocabulary, or by default for the student's whole one."""
         if vocabulary is None:
             vocabulary = np.arange(self._objective.student.vocab_size)
         target_vocab_size = self._target.weights.config.vocab_size

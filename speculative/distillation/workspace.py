@@ -34,7 +34,7 @@ class Progress(pydantic.BaseModel):
     training_examples: Count = 0
     held_out_examples: Count = 0
     written_tokens: Count = 0  # In the training examples.
-    writing_seconds: NonNegative | None = None  # Once the first round of writing is over.
+    writing_seconds: NonNegative | None = None  # It is set when the first round of writing ends.
     steps: Count = 0
     trained_tokens: Count = 0
     before: tuple[NonNegative, NonNegative] | None = None  # Held-out α and tokens per call.
@@ -60,7 +60,7 @@ class Workspace:
 
     @property
     def seconds(self) -> float:
-        """Spent by this command, and by the earlier ones up to their last record."""
+        """Seconds spent by this command, and by the earlier ones up to their last record."""
         return time.monotonic() - self._began
 
     @property

@@ -16,9 +16,10 @@ from speculative.processing.input_processor import InputProcessor
 from speculative.text.chat import as_question
 
 FEWEST_INPUTS = 20
-_SHARE = 0.35  # Of the time that is left.
+_SHARE = 0.35  # Writing gets this share of the time that is left.
 _HELD_OUT, _HELD_OUT_EVERY = 128, 10
-# A window of inputs makes one file. It has so many inputs or batches, unless that is too large.
+# A window of inputs makes one file. It has `_WINDOW` inputs, or `_WINDOW_BATCHES` batches if that
+# is more, within `_WINDOW_BYTES`.
 _WINDOW = 256
 _WINDOW_BATCHES = 4
 _WINDOW_BYTES = 256 << 20
@@ -28,7 +29,7 @@ _SMALLEST_WINDOW = 32
 def read_prompts(
     inputs: Iterable[tuple[str, Any]], processor: InputProcessor, options: Options
 ) -> tuple[Iterator[Prompt], str]:
-    """From labelled inputs. Also gives a digest of the first, among which the held-out ones are."""
+    """The inputs' prompts, and a digest of the first ones, which include all that are held out."""
 
     def prompt(index: int, label: str, given: Any) -> Prompt:
         """`InputProcessor.prompt`, without its notices for each input."""
@@ -89,7 +90,7 @@ class Writer:
         return _SHARE * time_left > self._loading_seconds and self._has_inputs_and_room
 
     def write(self) -> None:
-        """Until the inputs, the time or half of the free disk are used up."""
+        """Writes until the inputs, the time or half of the free disk are used up."""
         self._write()
         gc.collect()  # The student needs the teacher's memory.
 
