@@ -13,10 +13,10 @@ from speculative.engine.request import Request
 from speculative.engine.sizing import Footprint, Geometry
 from speculative.options import Options
 
-MAX_BATCHES = 4  # For one caller at once. Each holds its own caches.
+MAX_BATCHES = 4  # One caller may have this many batches at once. Each holds its own caches.
 
 _WIDTH_RANGE = 4  # Inputs this many times narrower than a batch's do not queue for its slots.
-_ADMITTED_BATCHES = 2  # Requests for so many full batches are admitted, so that slots refill.
+_ADMITTED_BATCHES = 2  # Requests for this many full batches are admitted, so that slots refill.
 
 
 @dataclasses.dataclass(eq=False)
@@ -28,7 +28,7 @@ class Roster:
     capacity: int  # The output tokens that the batch's buffers hold now.
     peak: int  # The most requests that the first caller has had waiting.
     requests: dict[Request, Footprint] = dataclasses.field(default_factory=dict)  # Unfinished.
-    # Those that have not been prefilled yet.
+    # The requests that have not been prefilled yet.
     queue: collections.deque[Request] = dataclasses.field(default_factory=collections.deque)
     backlog: int = 0  # The requests of like settings that have not been admitted.
     is_started: bool = False
@@ -73,33 +73,33 @@ def footprint_of(geometry: Geometry, request: Request) -> Footprint:
     return sizing.footprint(geometry, *lengths, rows, options.batch_size, follows_memory=is_free)
 
 
-def joined(roster: Roster, request: Request, own: Footprint, backlog: int) -> Footprint | None:
+def joined(roster: Roster, request: Request, need: Footprint, backlog: int) -> Footprint | None:
     """The batch's footprint once the request has joined, or None if it may not join.
 
     `backlog` counts the waiting requests of its caller, with this one.
     """
     present = roster.footprint
     profile = roster.geometry.profile
-    shared = present.covering(own)
+    shared = present.covering(need)
     if roster.is_closed or (roster.is_paused and not request.is_streamed):
         return None
-    if shared.slots > sizing.ROW_RANGE * min(own.slots, roster.least_need):
+    if shared.slots > sizing.ROW_RANGE * min(need.slots, roster.least_need):
         return None
     callers = roster.callers
-    has_seat = request.caller in callers
+    is_caller_in_batch = request.caller in callers
     # Another caller's long output does not make a new row start large.
-    if not has_seat and roster.capacity > sizing.ROW_RANGE * profile.first_capacity:
+    if not is_caller_in_batch and roster.capacity > sizing.ROW_RANGE * profile.first_capacity:
         return None
 
     is_private = callers <= {request.caller}
-    width = max(own.widths)
+    width = max(need.widths)
     is_alike = width <= max(present.widths) < width * _WIDTH_RANGE and present.max_size > 1
     if is_alike and roster.is_started:
-        most = own.max_size if profile.skips_unused else present.max_size
+        most = need.max_size if profile.skips_unused else present.max_size
         shared = shared._replace(max_size=most)
         if is_private:  # Only here may requests queue for slots, since all have one caller.
             return shared
-    needed = 1 if has_seat and (is_alike or not roster.is_started) else backlog
+    needed = 1 if is_caller_in_batch and (is_alike or not roster.is_started) else backlog
     return shared if len(roster.requests) + needed <= shared.max_size else None
 
 
@@ -161,7 +161,7 @@ def longest_first(requests: Iterable[Request]) -> list[Request]:
 
 
 def _admit_to(group: Group, batches: collections.Counter[object]) -> None:
-    """The caller with the fewest admitted requests goes first. `batches` counts each one's."""
+    """The caller with the fewest admitted requests goes first. `batches` counts by caller."""
     admitted = [request for roster in group.rosters for request in roster.requests]
     counts = collections.Counter(request.caller for request in admitted)
     load = sum(not request.is_paused for request in admitted)
@@ -169,17 +169,19 @@ def _admit_to(group: Group, batches: collections.Counter[object]) -> None:
     for caller in sorted(group.waiting, key=counts.__getitem__):
         queue = group.waiting[caller]
         while queue and (counts[caller] or batches[caller] < MAX_BATCHES):
-            own = footprint_of(geometry, queue[0])
-            if counts[caller] and load >= _ADMITTED_BATCHES * own.max_size:
+            need = footprint_of(geometry, queue[0])
+            if counts[caller] and load >= _ADMITTED_BATCHES * need.max_size:
                 break
-            offers = ((each, joined(each, queue[0], own, len(queue))) for each in group.rosters)
-            roster, shared = next(((each, room) for each, room in offers if room), (None, own))
+            offers = ((each, joined(each, queue[0], need, len(queue))) for each in group.rosters)
+            roster, shared = next(((each, room) for each, room in offers if room), (None, need))
             if roster is None and counts[caller]:
                 break
             if roster is None:
-                roster = Roster(geometry, own, geometry.profile.first_capacity, group.peaks[caller])
+                roster = Roster(
+                    geometry, need, geometry.profile.first_capacity, group.peaks[caller]
+                )
                 group.rosters.append(roster)
-            roster.add(queue.popleft(), own, shared)
+            roster.add(queue.popleft(), need, shared)
             batches[caller] += not counts[caller]
             counts[caller] += 1
             load += 1

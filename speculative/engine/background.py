@@ -17,7 +17,8 @@ from speculative.io import progress
 from speculative.kernels import Backend
 from speculative.loading import hosts
 
-_MOST_JOBS = 3  # At once. Each holds a compiler's memory, and takes the GIL while it traces.
+# Few jobs run at once, since each holds a compiler's memory and takes the GIL to trace.
+_MOST_JOBS = 3
 
 Job = Callable[[Programs], object]  # It prepares programs, and runs none.
 
@@ -30,14 +31,14 @@ class Background:
         self._lock = threading.Lock()
         self._running: dict[Hashable, tuple[Future, _JobPrograms]] = {}
         self._finished: set[Hashable] = set()
-        self.jobs = 0  # Begun so far.
+        self.jobs = 0  # How many jobs have begun.
 
     @property
     def is_available(self) -> bool:
         return self._foreground.spare_cores > 0
 
     def is_done(self, key: Hashable, job: Job) -> bool:
-        """If not, it begins the job unless that is under way, or too many others are."""
+        """Whether the job has finished. If not, starts it, unless it or too many are running."""
         with self._lock:
             if key in self._finished:
                 return True
@@ -47,8 +48,8 @@ class Background:
                     self._adopt(running)
             is_new = key not in self._running and key not in self._finished
             if is_new and len(self._running) < min(_MOST_JOBS, self._foreground.spare_cores):
-                own = _JobPrograms(self._foreground.backend)
-                self._running[key] = spare_cores.start(lambda: job(own)), own
+                job_programs = _JobPrograms(self._foreground.backend)
+                self._running[key] = spare_cores.start(lambda: job(job_programs)), job_programs
                 self.jobs += 1
             return key in self._finished
 

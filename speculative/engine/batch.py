@@ -35,8 +35,10 @@ from speculative.policy.policy import Policy
 from speculative.policy.strategies import PLAIN, Workload
 
 _TYPICAL_GAMMA = 7  # Where unused draft slots are free, γ is only a cap.
-_BLOCKS_PER_WIDENING = 16  # The fewest in a call. Widening the weights takes as long as three.
-_IDLE_RATIO = 16  # While requests are queued, one slot in so many may stand empty.
+# A call that widens the weights runs at least this many blocks, since widening takes as long as
+# three.
+_BLOCKS_PER_WIDENING = 16
+_IDLE_RATIO = 16  # While requests are queued, one slot in this many may stand empty.
 _PREFILL_RATIO = 4  # Queued requests are prefilled in groups of the batch's size over this.
 _NO_PROMPT = Prompt(0, [], False)
 
@@ -61,7 +63,8 @@ class Batch:
         self._policy = requests[0].policy
         self._options = requests[0].options
         self._roster = roster
-        self._tables: list[Any] = []  # Of the slots' constraints, as `_automata` has them.
+        # The slots' constraint tables that `_automata` was built from.
+        self._tables: list[Any] = []
         self._automata: TokenAutomata | None = None
         self._prefiller = prefiller
         self._background = background
@@ -120,7 +123,7 @@ class Batch:
         return self._rows.state
 
     def prepare(self) -> None:
-        """Before `start`: compiling when no caches exist yet lowers the peak memory."""
+        """Compiles the programs. Doing so before `start` makes any cache lowers peak memory."""
         before = self._prefiller.programs.thread_seconds
         parts = self._choice.decoder, self._first_inputs, self._capacity
         state = states.prepare_start(self._prefiller, *parts)
@@ -200,7 +203,7 @@ class Batch:
         return [sample and sample.request.options.sampling for sample in self._rows.samples]
 
     def _constraints(self) -> TokenAutomata | None:
-        """Each slot's. A free slot borrows another's."""
+        """The automata of the slots' constraints. A free slot borrows another slot's."""
         if (first := self._first_requests[0].prompt.constraint) is None:
             return None
         own: list = [sample and sample.request.prompt.constraint for sample in self._rows.samples]
@@ -211,7 +214,7 @@ class Batch:
         return self._automata
 
     def _with_rows(self, decoder: Any) -> Any:
-        """With sampling settings, and any constraint, for each slot."""
+        """The decoder with each slot's sampling settings and constraint."""
         decoder = _with_sampling(decoder, self._sampling)
         constraints = self._constraints()
         return decoder if constraints is None else decoder.with_constraint(constraints)
@@ -275,7 +278,7 @@ class Batch:
         return max(blocks, _BLOCKS_PER_WIDENING if is_widened and not stream else 1)
 
     def _guess_block_seconds(self) -> float:
-        """It is not read from a clock, so that runs with a fixed γ repeat."""
+        """Estimates a block's time without a clock, so that runs with a fixed γ repeat."""
         rows = self._rows.size
         gamma = self._choice.decoder.gamma
         if self._roster.geometry.profile.skips_unused:
@@ -338,7 +341,7 @@ class Batch:
         return finished
 
     def _remember_reply(self, view: PyTree, place: int) -> None:
-        """A chat's next turn begins with this one's output."""
+        """Adds the output to the prefix cache, since a chat's next turn begins with it."""
         decoder = self._choice.decoder
         if isinstance(decoder, loop.Decoder) and not (self._target.has_encoder or self._is_queued):
             read = view.tokens[place, : view.length[place] - 1].tolist()
@@ -466,7 +469,8 @@ def _with_sampling(decoder: Any, rows: list) -> Any:
 
 
 def _first_size(roster: Roster) -> int:
-    """In requests. A caller's last batch takes the shape of its others, unless that is wasteful."""
+    """The batch's first size, in requests. A caller's last batch takes the shape of its earlier
+    ones, unless that is wasteful."""
     geometry = roster.geometry
     footprint = roster.footprint
     count = footprint.max_size if geometry.is_rigid else len(roster.requests)

@@ -15,10 +15,10 @@ from speculative.engine.signatures import signature
 
 class Layout(NamedTuple):
     decoder: Any
-    # As the batch began, and as the next one probably will.
+    # The shape that the batch began with, which the next batch will probably have too.
     first_inputs: BatchInputs
     first_capacity: int
-    # As it is now, or is about to be.
+    # The shape that the batch has now, or is about to have.
     rows: int
     widths: tuple[int, ...]
     capacity: int

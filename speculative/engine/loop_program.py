@@ -1,4 +1,4 @@
-"""The loop as the host calls it. Each way, all that crosses is one array."""
+"""The loop as the host calls it. Only one array is transferred in each direction."""
 
 from collections.abc import Callable
 from typing import NamedTuple

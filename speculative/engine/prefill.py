@@ -25,10 +25,11 @@ from speculative.engine.request import Prompt
 from speculative.models.config import ModelCache
 from speculative.models.model import PREFILL_CHUNK, LoadedModel, device_bytes
 
-_MIN_SHARED_TOKENS = 32  # Saved in all, for a batch's shared prefix to get a pass of its own.
+# A batch's shared prefix gets a pass of its own if that saves this many tokens in all.
+_MIN_SHARED_TOKENS = 32
 _MIN_NEW_SHARE = 1 / 64  # An entry is copied whole, so one that adds less than this is not made.
 _LONG_PASS_GAIN = 2  # On an H100, Llama 8B reads 4,096 tokens in 97 ms, or in short passes in 230.
-_SMALLEST_ENTRY = 32  # Slots. Larger entries double, so that few programs copy them.
+_SMALLEST_ENTRY = 32  # Entries' slots double from this size, so that few programs copy them.
 
 
 class Prefiller:
@@ -37,7 +38,7 @@ class Prefiller:
         self._prefix_cache = prefix_cache or PrefixCache(max_bytes=0)
 
     def shapes_of(self, model: LoadedModel, inputs: Inputs, capacity: int) -> ModelCache:
-        """Of `prefill`'s cache."""
+        """The shapes of the cache that `prefill` returns."""
         return self.programs.prepare(_begin, model, inputs, capacity=capacity).out_info
 
     def prepare(self, model: LoadedModel, inputs: Inputs, capacity: int) -> ModelCache:
@@ -95,7 +96,7 @@ class Prefiller:
         ]
 
     def remember(self, model: LoadedModel, text: list[int], cache: ModelCache, row: int) -> None:
-        """Keeps that row of the cache, which holds the text."""
+        """Adds that row of the KV cache, which holds the text, to the prefix cache."""
         if not self._prefix_cache.max_bytes:
             return
         new = len(text) - self._prefix_cache.find(model, text).tokens
@@ -141,7 +142,7 @@ class Prefiller:
 
 
 def _start_of_reading(model: LoadedModel, inputs: Inputs, num_cached: Any) -> np.ndarray | None:
-    """None if long passes over everything are faster than short ones over what is not cached."""
+    """`num_cached`, or None if long passes over everything beat short ones over the rest."""
     is_long = model.longest_pass(*inputs.prefix.shape) > PREFILL_CHUNK
     unread = (inputs.prefix_length - num_cached).max()
     is_mostly_new = not num_cached.any() or unread > inputs.prefix.shape[1] / _LONG_PASS_GAIN
@@ -154,7 +155,7 @@ def _read_by(model: LoadedModel, prompt: Prompt) -> list[int]:
 
 
 def _reusable(cache: ModelCache) -> dict[str, PyTree]:
-    """The parts that reading those tokens fills."""
+    """The parts of the cache that a prefill fills, and the prefix cache keeps."""
     names: tuple[str, ...] = "self_attention", "hidden", "layer_states"
     if cache.cross_attention:
         names = "cross_attention", "source_length", "encoded"

@@ -1,4 +1,4 @@
-"""Keeps what models have read, so that a later input need not be read again."""
+"""An LRU cache of prompts' KV states, so that a repeated prefix is prefilled only once."""
 
 import dataclasses
 import threading
@@ -12,7 +12,7 @@ from jaxtyping import PyTree
 
 from speculative.models.model import LoadedModel, device_bytes
 
-MAX_ENTRIES = 128  # A lookup compares with each.
+MAX_ENTRIES = 128  # A lookup compares the prompt with every entry.
 MIN_TOKENS = 8  # A shorter prefix is read as fast as it is copied.
 
 _identities: weakref.WeakKeyDictionary[LoadedModel, Hashable] = weakref.WeakKeyDictionary()
@@ -57,7 +57,7 @@ class PrefixCache:
 
     @property
     def max_bytes(self) -> int:
-        """On each device."""
+        """The limit on each device."""
         return self._max_bytes
 
     @max_bytes.setter
@@ -84,7 +84,7 @@ class PrefixCache:
             return Hit(max(matches), best.cache)
 
     def add(self, model: LoadedModel, tokens: Sequence[int], cache: PyTree) -> None:
-        """It replaces the entries that it makes needless."""
+        """Adds an entry, and drops the entries that are prefixes of it."""
         new = _Entry(
             _WeakWeights(model), _identity(model), np.array(tokens), cache, device_bytes(cache)
         )

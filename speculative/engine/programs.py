@@ -25,7 +25,7 @@ from speculative.loading import hosts
 
 @dataclasses.dataclass(eq=False)
 class Program:
-    """One that has been traced. It may still be compiling."""
+    """A program that has been traced. It may still be compiling."""
 
     key: Hashable
     out_info: PyTree
@@ -43,7 +43,8 @@ MAX_PROGRAMS = 64
 # An LRU cache. Programs hold no weights, so models of equal shapes share them.
 _compiled: collections.OrderedDict[Hashable, Program] = collections.OrderedDict()
 _lock = threading.Lock()
-_compiling = threading.RLock()  # Apart from `_lock`, so that a ready program waits for no other.
+# It is separate from `_lock`, so that a ready program waits for no compilation.
+_compiling = threading.RLock()
 _this_thread = _ThisThread()
 
 
@@ -63,7 +64,7 @@ class Programs:
 
     @property
     def thread_seconds(self) -> float:
-        """What this thread has spent compiling, or waiting for its turn to."""
+        """The seconds that this thread has spent compiling, or waiting for its turn to."""
         return getattr(self._thread, "seconds", 0.0)
 
     def run(
@@ -177,7 +178,7 @@ class Call(NamedTuple):
         return self.function, signature(self.arguments), *bound
 
     def program(self, key: Hashable, in_thread: bool = False, may_load: bool = True) -> Program:
-        """From the disk, or else compiled and saved there."""
+        """Loads the program from the disk, or else compiles it and saves it there."""
         saved = SavedProgram(key, self.backend)
         compiled: Future[jax.stages.Compiled] = Future()
         if may_load and (loaded := saved.load()) is not None:
@@ -209,7 +210,7 @@ class Call(NamedTuple):
 
 
 def as_outputs(arrays: PyTree, backend: Backend) -> PyTree:
-    """Their shapes, with the shardings that a program would give them."""
+    """The arrays' shapes, with the shardings that a program would give them."""
     shapes = jax.tree.map(lambda like: jax.ShapeDtypeStruct(like.shape, like.dtype), arrays)
     return kernels.constrain_outputs(shapes, backend.partitioner) if backend.partitioner else shapes
 

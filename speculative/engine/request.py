@@ -60,7 +60,8 @@ class Request:
 
     prompt: Prompt
     options: Options
-    has_own_seed: bool = False  # Then it draws as a call's first input does, wherever it stands.
+    # If so, it samples as a call's first input does, whatever its index.
+    has_own_seed: bool = False
     is_streamed: bool = False  # Whether its completions are updated after every call of the loop.
     is_urgent: bool = False  # Whether its reader has seen nothing yet, and awaits the next block.
     batch_key: object = None  # It shares a batch only with requests that have the same object.
@@ -79,7 +80,7 @@ class Request:
 
     @property
     def target(self) -> LoadedModel:
-        """Of a request that has been submitted."""
+        """The target, which is known once the request has been submitted."""
         assert self.policy is not None
         return self.policy.target
 

@@ -61,15 +61,15 @@ class Sample:
     tokens: int = 0
     calls: int = 0
     seconds: float = 0.0
-    draft: str = PLAIN.draft  # The latest that drafted for it.
+    draft: str = PLAIN.draft  # The latest draft that proposed tokens for it.
 
 
 @dataclasses.dataclass
 class Rows:
     samples: list[Sample | None]  # None marks a free slot.
-    widths: tuple[int, ...]  # Of the padded source, and of the padded prefix.
+    widths: tuple[int, ...]  # The widths of the padded source and prefix.
     state: PyTree = None
-    draft: str = PLAIN.draft  # Whose state is in `state.drafter`.
+    draft: str = PLAIN.draft  # The draft whose state is in `state.drafter`.
 
     @classmethod
     def of(cls, requests: Sequence[Request], size: int, widths: tuple[int, ...]) -> "Rows":
@@ -90,7 +90,7 @@ class Rows:
         """Frees the slots of all other requests, and says whether there were any."""
         before = self.count
         self.samples = [
-            each if each and each.request in requests else None for each in self.samples
+            sample if sample and sample.request in requests else None for sample in self.samples
         ]
         return self.count < before
 

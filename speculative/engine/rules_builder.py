@@ -42,7 +42,7 @@ class RulesBuilder:
         return tuple(dict.fromkeys((*self._special.stop, *([] if eos is None else [eos]))))
 
     def rules(self, options: Options) -> Rules:
-        """For greedy decoding. A batch adds each row's sampling settings and constraint."""
+        """Greedy rules. A batch adds each row's sampling settings and constraint."""
         verifier = None
         if options.temperature > 0:
             chosen = options.chosen_verifier
@@ -57,7 +57,7 @@ class RulesBuilder:
         )
 
     def constraint(self, options: Options, continues: bool, read: int) -> tables.TokenTable | None:
-        """For an output that may continue a text, and whose decoder has `read` so many tokens."""
+        """The constraint's table, for an output that starts after `read` decoder tokens."""
         if (constraint := options.constraint) is None:
             return None
         tokenizer = self._tokenizer_for(constraint.kind)
@@ -82,7 +82,7 @@ class RulesBuilder:
         return self._tokenizer
 
     def _processors(self, options: Options) -> Iterator[processors.Processor]:
-        """In transformers' order."""
+        """The logits processors, in transformers' order."""
         special = self._special_for(options)
         if options.repetition_penalty != 1:
             yield processors.RepetitionPenalty(_traced(options.repetition_penalty))
@@ -140,7 +140,7 @@ class RulesBuilder:
 
 
 def _recorded_logprobs(options: Options) -> Literal["raw", "sampled"] | None:
-    """A beam search's are scored afterwards."""
+    """Which log-probabilities the loop records. A beam search's are scored afterwards."""
     if not options.logprobs or options.num_beams > 1:
         return None
     return "sampled" if options.logprobs == "sampled" else "raw"

@@ -25,7 +25,7 @@ from speculative.policy.policy import Policy
 # speed. Where threads share a scheduler, a new request should not have to wait as long.
 _CALL_SECONDS, _SHARED_CALL_SECONDS = 0.8, 0.1
 _STREAMED_CALL_SECONDS = 0.05  # A reader cannot notice such a pause.
-_STREAMED_CALLS = 4  # A batch that has a reader gets so many calls in a row.
+_STREAMED_CALLS = 4  # A batch that has a reader gets this many calls in a row.
 
 
 @dataclasses.dataclass
@@ -37,7 +37,7 @@ class Models:
     """
 
     policy: Policy
-    room: Room | None = None  # On an accelerator, as it was after loading.
+    room: Room | None = None  # An accelerator's free memory just after loading.
 
 
 class Scheduler:
@@ -65,7 +65,7 @@ class Scheduler:
         self._groups: list[Group] = []
         self._batches: dict[Roster, Batch | None] = {}  # In the order of their next turns.
         self._streamed_calls = 0
-        # The other threads leave word here.
+        # Other threads queue their additions and removals here.
         self._arrivals: collections.deque[Sequence[Request]] = collections.deque()
         self._departures: collections.deque[Request] = collections.deque()
 
@@ -85,7 +85,7 @@ class Scheduler:
         self._arrivals.append(requests)
 
     def remove(self, *requests: Request) -> None:
-        """They keep their completions so far, and free their slots."""
+        """Cancels the requests and frees their slots. They keep their completions so far."""
         for request in (request for request in requests if not request.is_over):
             request.is_cancelled = True
             self._departures.append(request)
@@ -107,13 +107,13 @@ class Scheduler:
         return finished
 
     def wait(self, request: Request, is_enough: Callable[[], bool] = lambda: False) -> None:
-        """Until the request is over, or `is_enough`. Waiting threads take turns to step."""
+        """Blocks until the request is over, or `is_enough`. Waiting threads take turns to step."""
 
         def is_over() -> bool:
             return request.is_over or is_enough()
 
         def needs_helper() -> bool:
-            """A signal's handler raises in the main thread, so that decodes for no one else."""
+            """The main thread never decodes for other callers, since signals raise in it."""
             return _is_main_thread() and self._has_other_callers(request.caller)
 
         while not is_over():
@@ -193,7 +193,8 @@ class Scheduler:
                     finished = self._step_batch(roster, stream)
                 except Exception as error:
                     if _is_main_thread() and not recovery.lacks_memory(error):
-                        raise  # It may be a signal's, and so say nothing about the batch.
+                        # It may come from a signal handler, and so say nothing about the batch.
+                        raise
                     failure = self._recover(roster, error)
                 self._update(finished)
                 self._shrink_paused_batches()
@@ -255,7 +256,7 @@ class Scheduler:
         return failure
 
     def _restart(self, requests: list[Request]) -> None:
-        """Takes them out of their batches. Those that are not over arrive again."""
+        """Takes the requests out of their batches. Those that are not over arrive again."""
         for request in (request for request in requests if not request.is_over):
             request.unfinished = request.options.samples
             self._arrivals.append([request])

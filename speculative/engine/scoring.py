@@ -15,11 +15,11 @@ from speculative.kernels.partitioning import to_host
 from speculative.models.model import LoadedModel
 from speculative.results import Score
 
-_ENDINGS = (
-    8  # Outputs that differ only in their last token, such as a choice's letters, in one row.
-)
+# A row holds this many outputs that differ only in their last token, such as a choice's letters.
+_ENDINGS = 8
 _CANDIDATES = 16  # Rows in one pass, by default. Each has logits for up to `scoring.CHUNK` tokens.
-_SLOTS = 16_384  # In the KV caches of one pass, by default, so that long pairs go fewer at a time.
+# By default a pass's KV caches have this many slots, so long pairs go fewer at a time.
+_SLOTS = 16_384
 _MIN_WIDTH = 32
 
 Pair = tuple[Prompt, Sequence[int]]
@@ -31,7 +31,7 @@ def score(
     pairs: Sequence[Pair],
     batch_size: int | None,
 ) -> list[Score]:
-    """Equal prompts are read once."""
+    """Scores each pair's output after its prompt. Equal prompts are prefilled once."""
 
     def width_of(places: list[tuple[int, list[int]]]) -> int:
         return bucket(max(len(pairs[numbers[0]][1]) for _, numbers in places), _MIN_WIDTH)

@@ -36,11 +36,11 @@ def padded_batch_size(needed: int, target: LoadedModel, most: int | None = None)
 def to_inputs(
     prompts: Sequence[Prompt], size: int, target: LoadedModel, geometry: Geometry | None = None
 ) -> Inputs:
-    """Padded to `size` rows."""
+    """The prompts as a batch, padded to `size` rows."""
     start = target.special.start
     geometry = geometry or geometry_of(target)
-    each = (sizing.padded_widths(geometry, len(p.tokens), len(p.forced)) for p in prompts)
-    source_width, prefix_width = map(max, zip(*each, strict=True))
+    widths = (sizing.padded_widths(geometry, len(p.tokens), len(p.forced)) for p in prompts)
+    source_width, prefix_width = map(max, zip(*widths, strict=True))
     if target.has_encoder:
         source = _padded([prompt.tokens for prompt in prompts], size, source_width)
         prefixes = [[start if p.start is None else p.start, *p.forced] for p in prompts]

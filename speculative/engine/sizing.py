@@ -15,7 +15,7 @@ ROW_RANGE = 4
 MEMORY_FACTOR = 16  # `ROW_RANGE`, times the largest step between a profile's batch sizes.
 BLOCKS_BEFORE_SHRINKING = 24  # The last rows may end first, which saves compiling a smaller loop.
 
-_STRAGGLER_RATIO = 8  # A batch also shrinks when only one row in so many is live.
+_STRAGGLER_RATIO = 8  # A batch also shrinks when only one row in this many is live.
 _CAPACITY_GROWTH = 4
 _FORCED_WIDTH = 16  # The narrowest padding of a start token with a forced output behind it.
 # On an H100, 128 rows give 2.4 times the tokens a second of 32. That is more than a draft adds to
@@ -23,8 +23,10 @@ _FORCED_WIDTH = 16  # The narrowest padding of a start token with a forced outpu
 LARGE_SIZES = (64, 128)
 _RIGID_WIDTHS = (128, 512)
 _RIGID_CAPACITY = 256
-_BATCH_SHARE = 0.5  # Of the free memory. Drafts, the prefix cache and moving rows need the rest.
-_PASS_QUERIES = 256  # In a decoder's short pass. A long one has memory of its own.
+# A batch may take this share of the free memory. Drafts, the prefix cache and moving rows need the
+# rest.
+_BATCH_SHARE = 0.5
+_PASS_QUERIES = 256  # The queries in a decoder's short pass. A long pass has memory of its own.
 
 
 class Room(NamedTuple):
@@ -33,7 +35,7 @@ class Room(NamedTuple):
     free: float
     slot: float  # A token's keys and values.
     activation: float  # A token, while a pass reads it.
-    score: float  # Attention's, for a query and a key.
+    score: float  # An attention score, for one query and one key.
 
     def rows(self, source: int, prefix: int, output: int) -> int:
         queries = max(source, min(prefix, _PASS_QUERIES))
@@ -77,7 +79,7 @@ class Footprint(NamedTuple):
         return self.source + self.prefix + self.output
 
     def covering(self, other: "Footprint") -> "Footprint":
-        """The smallest that suits the requests of both."""
+        """The smallest footprint that suits the requests of both."""
         return Footprint(
             source=max(self.source, other.source),
             prefix=max(self.prefix, other.prefix),

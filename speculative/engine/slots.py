@@ -32,7 +32,7 @@ def gather_rows(state: PyTree, rows: Int[Array, " batch"], *, new_shapes: tuple)
     unwritten = iter(
         kernels.allocate([*filter(_skips_unwritten, jax.tree.leaves(like, _skips_unwritten))])
     )
-    places = leading(rows != jnp.arange(len(state.live))[:, None])  # Of each old row.
+    places = leading(rows != jnp.arange(len(state.live))[:, None])  # Each old row's new place.
 
     def move(old: Any, new: Any) -> Any:
         if _skips_unwritten(old):

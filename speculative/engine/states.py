@@ -71,7 +71,7 @@ def prepare_start(
 def start_drafter(
     prefiller: Prefiller, drafter: Drafter, prompts: Sequence[Prompt], inputs: Inputs, capacity: int
 ) -> PyTree:
-    """`drafter.init`."""
+    """`drafter.init`, with each of its models prefilled by the prefiller."""
     drafter, models = _with_placeholders(drafter)
     state = prefiller.programs.run(_init, drafter, inputs, capacity=capacity)
     return _filled_in(state, [prefiller.prefill(m, prompts, inputs, capacity)[0] for m in models])
