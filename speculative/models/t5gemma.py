@@ -166,7 +166,7 @@ class T5GemmaConfig(GemmaConfig):
         return self._embed(params, params[EMBEDDING], tokens)
 
     def _embed(self, params: Params, table: Array, tokens: Array) -> Activations:
-        x = layers.embed(table, tokens, table.shape[1] ** 0.5)
+        x = layers.embed(table, tokens, table.shape[-1] ** 0.5)
         if self.end_of_image is not None:
             x = jnp.where(tokens[..., None] == self.end_of_image, params[_END_OF_IMAGE], x)
         return x
