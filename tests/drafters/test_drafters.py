@@ -108,14 +108,14 @@ def test_random_drafts_are_spread_over_the_vocabulary_when_greedy():
 class Fixed:
     """A user's drafter, and not a pytree."""
 
-    def __init__(self, token, width=0):
-        self.token, self.width = token, width
+    def __init__(self, token, extra_rows=0):
+        self.token, self.extra_rows = token, extra_rows
 
     def init(self, inputs, capacity):
         return None
 
     def propose(self, state, context):
-        tokens = jnp.full((len(context.length), context.gamma + self.width), self.token)
+        tokens = jnp.full((len(context.length) + self.extra_rows, context.gamma), self.token)
         return Proposal(tokens, jnp.full(len(tokens), 99)), state
 
 
@@ -132,5 +132,5 @@ def test_a_faulty_drafter_is_told_what_is_wrong(folders):
         speculative.load(folders.t5, Fixed)
     with pytest.raises(Error, match="init and propose"):
         speculative.load(folders.t5, 3)
-    with pytest.raises(Error, match=r"Proposal.tokens the shape \(1, 3\); it must be \(1, 2\)"):
-        speculative.load(folders.t5, Fixed(5, width=1)).generate(["a"], gamma=2)
+    with pytest.raises(Error, match=r"Proposal.count the shape \(2,\); it must be \(1,\)"):
+        speculative.load(folders.t5, Fixed(5, extra_rows=1)).generate(["a"], gamma=2)
