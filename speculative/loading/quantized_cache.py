@@ -25,7 +25,6 @@ DISK_BYTES = 4 << 30
 SMALLEST_BYTES = 32 << 20  # Smaller models are read about as fast from their checkpoints.
 _ALIGNMENT = 64  # XLA copies a mapped array that is not aligned to this many bytes.
 _DTYPES = {"F32": "float32", "U16": "uint16", "I8": "int8", "U8": "uint8"}
-_PADDING = "~padding"  # Its name and its type put it last in the file.
 
 
 def load_or_read(identity: str, table: Table, read: Callable[[], Params]) -> Params:
@@ -54,15 +53,11 @@ def _used(weights: Matrix) -> np.ndarray:
 def _save(path: Path, params: Params) -> None:
     arrays = {}
     entries = {}
-    unused = 0
     for name, weights in params.items():
         is_packed = isinstance(weights, PackedMatrix)
         packed = [weights.depth, weights.columns, weights.bits] if is_packed else []
         arrays[name] = _used(weights)
-        unused = max(unused, weights.panels.nbytes - arrays[name].nbytes if is_packed else 0)
         entries[name] = packed, _checksum(name, packed, arrays[name])
-    if unused:  # A mapped array's unused end lies over later arrays, and must be within the file.
-        arrays[_PADDING] = np.zeros(unused, np.uint8)
     data_bytes = sum(array.nbytes for array in arrays.values())
     index = json.dumps(entries)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -77,7 +72,7 @@ def _save(path: Path, params: Params) -> None:
 
 
 def _load(path: Path, table: Table) -> Params:
-    """The matrices that every step reads are copied to huge pages, which stream 5% faster.
+    """Packed matrices are copied to huge pages, which stream 5 to 10% faster.
 
     The other arrays are mapped, so that an embedding's unused rows take no memory.
     """
@@ -90,15 +85,14 @@ def _load(path: Path, table: Table) -> Params:
             tensor = tensors[name]
             packed, checksum = index[name]
             dtype = _DTYPES[tensor.dtype]
-            is_narrow = packed[2:] == [16] and dtype == "float32"
-            shape = packing.wide_shape(*packed[:2]) if is_narrow else tensor.shape
-            array = np.ndarray(shape, dtype, mapped, tensor.offset)
-            if table[name].is_step_matrix and is_narrow:
+            if not packed:
+                array = np.ndarray(tensor.shape, dtype, mapped, tensor.offset)
+            elif packed[2] == 16 and dtype == "float32":
                 array = packing.new_narrow_panels(*packed[:2])
-            elif table[name].is_step_matrix:
-                array = packing.new_array(shape, dtype)
+            else:
+                array = packing.new_array(tensor.shape, dtype)
             used = array.ravel()[: math.prod(tensor.shape)].reshape(tensor.shape)
-            if table[name].is_step_matrix:
+            if packed:
                 os.preadv(file.fileno(), [used.data], tensor.offset)
             if _checksum(name, packed, used) != checksum:
                 raise ValueError(f"{name} is damaged.")

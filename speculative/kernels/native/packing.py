@@ -166,11 +166,6 @@ def used_panels(matrix: PackedMatrix) -> np.ndarray:
     return panels.ravel()[: (_NARROW_HEADER_BYTES + packed_bytes(matrix)) // panels.itemsize]
 
 
-def wide_shape(depth: int, columns: int) -> tuple[int, ...]:
-    """The shape of the panels in float32."""
-    return _panels_shape(depth, columns, 32).shape
-
-
 def new_narrow_panels(depth: int, columns: int) -> np.ndarray:
     """Panels of float32's shape that hold bfloat16s, and take only their memory."""
     wide = _panels_shape(depth, columns, 32)
