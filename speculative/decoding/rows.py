@@ -47,3 +47,8 @@ def select(rows: Bool[Array, " batch"], new: T, old: T) -> T:
     return jax.tree.map(
         lambda a, b: jnp.where(jnp.expand_dims(rows, range(1, a.ndim)), a, b), new, old
     )
+
+
+def exclusive_cumprod(values: Array) -> Array:
+    """For each entry of a [batch, n] array, the product of those before it in its row."""
+    return jnp.pad(values.cumprod(-1), ((0, 0), (1, 0)), constant_values=1)[:, :-1]

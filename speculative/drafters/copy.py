@@ -179,7 +179,7 @@ def _paying(tokens: Array, matched: Array, expected: Array, context: Context) ->
     before it were right, and so matched too."""
     evidence = _evidence(matched[:, None] + jnp.arange(context.gamma), expected[:, None])
     confidence = evidence / (evidence + _HALF_SURE_MATCH)
-    cumulative = jnp.pad(confidence.cumprod(-1), ((0, 0), (1, 0)), constant_values=1)[:, :-1]
+    cumulative = rows.exclusive_cumprod(confidence)
     pays = jax.vmap(context.pays, (0, 1, 1), 1)(jnp.arange(context.gamma), cumulative, confidence)
     count = rows.leading(pays & (tokens != _GAP) & (evidence > 0))
     return Proposal(tokens, jnp.minimum(count, context.limit), None, confidence)

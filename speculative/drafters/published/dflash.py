@@ -281,7 +281,7 @@ def _paying(
     """
     confidence = draft.confidence
     assert confidence is not None
-    cumulative = jnp.pad(confidence.cumprod(-1), ((0, 0), (1, 0)), constant_values=1)[:, :-1]
+    cumulative = rows.exclusive_cumprod(confidence)
     depths = jnp.arange(context.gamma)
     with_own = jax.vmap(context.pays, (0, 1, 1), 1)(depths, cumulative, confidence)
     without = jax.vmap(context.pays, (0, 1), 1)(depths, cumulative)
